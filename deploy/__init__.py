@@ -1,0 +1,1 @@
+"""Real devices: keys and kits, the server, the device agent and service files."""

@@ -1,0 +1,84 @@
+"""Reading `--run-config`: `key=value` text and TOML files, as flat dotted settings."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from fl_app.errors import ConfigError
+
+Scalar = bool | int | float | str
+Settings = dict[str, Scalar]
+
+# A bare value may be empty, so it must not swallow the next pair.
+_PAIR = re.compile(
+    r"""\s*(?P<key>[^\s=]+)\s*=(?:\s*(?P<quoted>"[^"]*"|'[^']*')|(?=\s+[^\s=]+\s*=)|\s*(?P<bare>\S*))
+    (?:\s+|$)""",
+    re.VERBOSE,
+)
+
+
+def read_settings(sources: Iterable[str]) -> Settings:
+    """Merge `key=value ...` strings and TOML files. Later values win."""
+    settings: Settings = {}
+    for source in sources:
+        is_file = source.strip() and ("=" not in source or source.endswith(".toml"))
+        if is_file and "=" in source:
+            is_file = Path(source).expanduser().is_file()
+        settings |= read_file(Path(source).expanduser()) if is_file else _read_pairs(source)
+    return settings
+
+
+def read_file(path: Path) -> Settings:
+    """The settings in one TOML file."""
+    try:
+        return flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise ConfigError(
+            f"{path}: {error.strerror}; a run config is a TOML file or 'key=value key=value'"
+        ) from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+
+
+def flatten(table: Mapping[str, object], prefix: str = "") -> Settings:
+    """Nested tables as dotted keys. `None` becomes the empty string, which means unset."""
+    settings: Settings = {}
+    for name, value in table.items():
+        if isinstance(value, Mapping):
+            settings |= flatten(value, f"{prefix}{name}.")
+        elif value is None or isinstance(value, Path):
+            settings[prefix + name] = str(value or "")
+        elif isinstance(value, Scalar):
+            settings[prefix + name] = value
+        else:
+            raise ConfigError(f"{prefix}{name} = {value}: must be a number, a string or a boolean")
+    return settings
+
+
+def parse_value(text: str) -> Scalar:
+    """A bare word as the number or boolean that it spells, or else as itself."""
+    if not re.fullmatch(r"[\w.+-]+", text):
+        return text
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except ValueError:
+        return text
+    return value if isinstance(value, Scalar) else text
+
+
+def _read_pairs(text: str) -> Settings:
+    settings: Settings = {}
+    text, position = text.strip(), 0
+    while position < len(text):
+        pair = _PAIR.match(text, position)
+        if pair is None:
+            raise ConfigError(
+                f"{text[position:].split()[0]!r} is not key=value; quote a value that has spaces"
+            )
+        quoted = pair["quoted"]
+        settings[pair["key"]] = quoted[1:-1] if quoted else parse_value(pair["bare"] or "")
+        position = pair.end()
+    return settings

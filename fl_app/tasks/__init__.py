@@ -1,0 +1,1 @@
+"""Tasks: what is learned, and from which data."""

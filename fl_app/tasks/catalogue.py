@@ -1,0 +1,43 @@
+"""From a config to its task and model."""
+
+import torch
+from torch import nn
+
+from fl_app import user_code
+from fl_app.config import RunConfig
+from fl_app.config.schema import is_user_code
+from fl_app.errors import ConfigError
+from fl_app.tasks.images import Digits, FashionMnist
+from fl_app.tasks.task import Task
+from strategies import randomness
+
+
+def build_task(config: RunConfig) -> Task:
+    """The task that `task.name` names. No data is read yet."""
+    name = config.task.name
+    if name == "digits":
+        return Digits(config)
+    if name == "fashion-mnist":
+        return FashionMnist(config)
+    if name == "table":
+        from fl_app.tables.task import TableTask  # The dataframe library is slow to import.
+
+        return TableTask(config)
+    task = user_code.load(name)(config)
+    if not isinstance(task, Task):
+        raise ConfigError(f"task.name = {name}: must be a subclass of fl_app.Task")
+    return task
+
+
+def build_model(task: Task) -> nn.Module:
+    """The run's first model: the same, frozen layers included, in every process."""
+    name = task.config.task.model
+    build = user_code.load(name) if is_user_code(name) else task.model
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(randomness.integer("model", task.config.seed))
+        model = build()
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"task.model = {name}: returned {type(model).__name__}, not a module")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ConfigError(f"task.model = {name}: the model has no parameter to train")
+    return model

@@ -1,0 +1,86 @@
+"""The reference trainer: one client after another, with torch's own optimisers."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from fl_app.errors import describe
+from fl_app.tasks.examples import take, to_model
+from fl_app.tasks.task import Task
+from fl_app.training.jobs import Job
+from strategies import randomness
+from strategies.layout import Layout, Weights
+from strategies.updates import Rejection, Sender, Updates
+
+
+class PerClientTrainer:
+    """Trains any model and any task. Every faster trainer is tested against this one."""
+
+    width = 1
+
+    def __init__(self, task: Task, model: nn.Module, layout: Layout) -> None:
+        self.task, self.model, self.layout = task, model, layout
+        self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        # Buffers that do not travel must not carry one client's data to the next.
+        travelling = {entry.name for entry in layout.entries}
+        self._kept = {n: b.clone() for n, b in model.named_buffers() if n not in travelling}
+
+    def train(self, weights: Weights, jobs: Sequence[Job]) -> Iterator[Updates | Rejection]:
+        device = next(iter(self.parameters.values())).device
+        weights = {name: tensor.to(device) for name, tensor in weights.items()}
+        for job in jobs:
+            self.layout.load(self.model, weights)
+            for name, first in self._kept.items():
+                self.model.get_buffer(name).copy_(first)
+            self.model.train()
+            torch.manual_seed(randomness.integer("dropout", *job.key))
+            try:
+                loss = self._steps(job, self._optimizer(weights, job))
+            except Exception as error:  # The user's model or data: one client's failure.
+                yield Rejection(job.name, f"error: {describe(error)}")
+                continue
+            update = torch.empty(1, self.layout.size, dtype=self.layout.dtype, device=device)
+            self.layout.subtract(self.layout.tensors(self.model), weights, out=update[0])
+            yield Updates.of([Sender(job.name, job.count, loss)], update)
+
+    def _steps(self, job: Job, optimizer: Optimizer) -> float | None:
+        """Run a job's steps, and return the mean loss."""
+        like = next(iter(self.parameters.values()))
+        losses = []
+        for rows in job.batches:
+            inputs, target = to_model(take(job.data, rows), like)
+            losses.append(self.task.train_step(self.model, inputs, target, optimizer).detach())
+        return float(torch.stack(losses).float().mean())
+
+    def _optimizer(self, weights: Weights, job: Job) -> Optimizer:
+        train, mu = self.task.config.train, self.task.config.strategy.proximal
+        parameters = list(self.parameters.values())
+        rate, decay = train.learning_rate, train.weight_decay
+        optimizer: Optimizer
+        if train.optimizer == "sgd":
+            optimizer = SGD(parameters, rate, train.momentum, weight_decay=decay, foreach=True)
+        else:
+            # The fused kernel computes in float32, without which half precision divides by zero.
+            kind = Adam if train.optimizer == "adam" else AdamW
+            optimizer = kind(parameters, rate, weight_decay=decay, fused=True)
+        # As hooks, the corrections for drift also reach a user's own training step.
+        if mu:
+            optimizer.register_step_pre_hook(lambda *_: self._pull_towards(weights, mu))
+        if (correction := job.correction) is not None:
+            optimizer.register_step_post_hook(lambda *_: self._move(correction, -rate))
+        return optimizer
+
+    @torch.no_grad()
+    def _pull_towards(self, weights: Weights, mu: float) -> None:
+        """Add the gradient of FedProx's term, μ/2 ‖θ − θ₀‖² (Li et al. 2020)."""
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter - weights[name], alpha=mu)
+
+    @torch.no_grad()
+    def _move(self, direction: Tensor, rate: float) -> None:
+        views = self.layout.split(direction)
+        for name, parameter in self.parameters.items():
+            parameter.add_(views[name].to(parameter.device), alpha=rate)

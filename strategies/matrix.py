@@ -1,0 +1,178 @@
+"""Clients' updates as a matrix with one row a client, which need never be in memory whole."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+BLOCK_ELEMENTS = 1 << 20
+"""The size of a column block: large enough to hide Python's overhead, small enough to cache."""
+
+# A float32 sum of squares over a long row drifts. Over runs this short, joined in float64, it is
+# good to about 1e-6, which is what clipping relies on.
+_NORM_RUN = 256
+
+
+class Matrix(ABC):
+    """A `[rows, width]` matrix read in column blocks. Subclasses may compute its parts faster."""
+
+    def __init__(self, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.rows, self.width, self.dtype, self.device = rows, width, dtype, device
+
+    @abstractmethod
+    def columns(self, start: int, stop: int) -> Tensor:
+        """Columns `start` to `stop` of every row. The caller must not write to them."""
+
+    def dense(self) -> Tensor:
+        """The whole matrix."""
+        return self.columns(0, self.width)
+
+    def select(self, rows: Sequence[int]) -> "Matrix":
+        """The given rows alone."""
+        index = torch.tensor(rows, dtype=torch.long, device=self.device)
+        return Mapped(self, len(rows), lambda block: block[index])
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """`weights @ matrix`. A NaN or Inf in any row shows in the result."""
+        weights = weights.to(self.device, self.dtype)
+        return torch.cat(self.map_blocks(lambda block, _: weights @ block))
+
+    def norms(self, centre: Tensor | None = None) -> Tensor:
+        """Each row's distance from `centre` or zero, in float64: finite if the row is."""
+
+        def squares(block: Tensor, span: slice) -> Tensor:
+            return _row_squares(block if centre is None else block - centre[span])
+
+        return torch.stack(self.map_blocks(squares)).sum(0).sqrt()
+
+    def gram(self) -> Tensor:
+        """The rows' inner products, in float64 on the CPU, about an origin among the rows.
+
+        Moving the origin keeps distances, and keeps small ones from drowning in rounding.
+        """
+
+        def products(block: Tensor, _: slice) -> Tensor:
+            typical = block[torch.linalg.vector_norm(block, dim=1).median(0).indices]
+            centred = block - typical
+            result = centred @ centred.T
+            if not result.isfinite().all():
+                centred = block.double() - typical
+                result = centred @ centred.T
+            return result
+
+        total = torch.zeros(self.rows, self.rows, dtype=torch.float64, device=self.device)
+        for spans in _waves(self._spans()):
+            for part in self._map(products, spans):
+                total += part
+        return total.cpu()
+
+    def map_blocks(self, function: Callable[[Tensor, slice], T]) -> list[T]:
+        """`function(block, its columns)` for each column block, in order."""
+        return self._map(function, self._spans())
+
+    def _spans(self) -> list[slice]:
+        elements = BLOCK_ELEMENTS * (1 if self.device.type == "cpu" else 64)
+        step = max(_NORM_RUN, elements // max(self.rows, 1) // _NORM_RUN * _NORM_RUN)
+        return [slice(s, min(s + step, self.width)) for s in range(0, max(self.width, 1), step)]
+
+    def _map(self, function: Callable[[Tensor, slice], T], spans: Sequence[slice]) -> list[T]:
+        return in_parallel(lambda span: function(self.columns(span.start, span.stop), span), spans)
+
+
+class Dense(Matrix):
+    """A matrix held in one tensor."""
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__(values.shape[0], values.shape[1], values.dtype, values.device)
+        self.values = values
+
+    def columns(self, start: int, stop: int) -> Tensor:
+        return self.values[:, start:stop]
+
+    def select(self, rows: Sequence[int]) -> Matrix:
+        return Dense(self.values[list(rows)])
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return weights.to(self.device, self.dtype) @ self.values
+
+    def norms(self, centre: Tensor | None = None) -> Tensor:
+        return _row_squares(self.values).sqrt() if centre is None else super().norms(centre)
+
+
+class Stacked(Matrix):
+    """Several matrices, one below another."""
+
+    def __init__(self, parts: Sequence[Matrix]) -> None:
+        first = parts[0]
+        super().__init__(sum(part.rows for part in parts), first.width, first.dtype, first.device)
+        self.parts = parts
+
+    def columns(self, start: int, stop: int) -> Tensor:
+        return torch.cat([part.columns(start, stop) for part in self.parts])
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        shares = weights.split([part.rows for part in self.parts])
+        total = torch.zeros(self.width, dtype=self.dtype, device=self.device)
+        for part, share in zip(self.parts, shares, strict=True):
+            total += part.weighted_sum(share)
+        return total
+
+
+class Mapped(Matrix):
+    """Another matrix with its rows chosen or mixed, a block at a time."""
+
+    def __init__(self, source: Matrix, rows: int, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(rows, source.width, source.dtype, source.device)
+        self.source, self.function = source, function
+
+    def columns(self, start: int, stop: int) -> Tensor:
+        return self.function(self.source.columns(start, stop))
+
+
+class Window(Matrix):
+    """A range of another matrix's columns."""
+
+    def __init__(self, source: Matrix, start: int, stop: int) -> None:
+        super().__init__(source.rows, stop - start, source.dtype, source.device)
+        self.source, self.start = source, start
+
+    def columns(self, start: int, stop: int) -> Tensor:
+        return self.source.columns(self.start + start, self.start + stop)
+
+
+def in_parallel(function: Callable[[slice], T], spans: Sequence[slice]) -> list[T]:
+    """Map over column ranges on every core. The ranges fix the result; the cores do not."""
+    if len(spans) == 1:
+        return [function(spans[0])]
+    threads = torch.get_num_threads()
+    try:
+        # One torch thread each: nested pools fight over the cores.
+        with ThreadPoolExecutor(_CORES, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            return list(pool.map(function, spans))
+    finally:
+        torch.set_num_threads(threads)
+
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _waves(spans: list[slice]) -> list[list[slice]]:
+    # Each block of a Gram matrix gives rows² numbers: hold only a few blocks' worth at once.
+    return [spans[start : start + 32] for start in range(0, len(spans), 32)]
+
+
+def _row_squares(block: Tensor) -> Tensor:
+    whole = block.shape[1] // _NORM_RUN * _NORM_RUN
+    runs = block[:, :whole].unflatten(1, (whole // _NORM_RUN, _NORM_RUN))
+    squares: Tensor = torch.linalg.vector_norm(runs, dim=2).double().square().sum(1)
+    squares += block[:, whole:].double().square().sum(1)
+    overflowed = squares.isinf()
+    if overflowed.any():
+        squares[overflowed] = block[overflowed].double().square().sum(1)
+    return squares
