@@ -15,7 +15,7 @@ STRATEGIES = (
     "multi-krum",
     "bulyan",
     "geometric-median",
-    "centred-clipping",
+    "centered-clipping",
 )
 MAX_CLIENTS = 10_000_000
 
@@ -122,7 +122,7 @@ class StrategyConfig(Section):
 
     name: str = "fedavg"
     """`fedavg`, `fedprox`, `scaffold`, `trimmed-mean`, `median`, `krum`, `multi-krum`, `bulyan`,
-    `geometric-median`, `centred-clipping`, or your own rule as `file.py:Name`."""
+    `geometric-median`, `centered-clipping`, or your own rule as `file.py:Name`."""
     trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
     """The share of voters that `trimmed-mean` drops from each end."""
     attackers: Annotated[int, Field(ge=0, le=MAX_CLIENTS)] | None = None
@@ -130,7 +130,7 @@ class StrategyConfig(Section):
     select: Count | None = None
     """How many updates `multi-krum` averages. Unset: all but the attackers."""
     radius: Positive | None = None
-    """The radius of `centred-clipping`. Unset: the median distance from the centre."""
+    """The radius of `centered-clipping`. Unset: the median distance from the centre."""
     mixing: Literal["none", "bucketing", "nearest"] = "none"
     """Mix updates before a robust rule sees them, which helps on non-IID data."""
     bucket_size: Count = 2

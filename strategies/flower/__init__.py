@@ -1,0 +1,1 @@
+"""The stages as ordinary Flower strategies, and the format of their replies."""

@@ -1,0 +1,65 @@
+"""Between tensors and Flower's arrays, which hold the bytes of `.npy` files."""
+
+import io
+import math
+import warnings
+from functools import lru_cache
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord
+from torch import Tensor
+
+from strategies.layout import Weights
+
+# NumPy has no bfloat16, so its bits travel as int16, under this `Array.dtype`.
+_BFLOAT16 = "bfloat16"
+_MAGIC = b"\x93NUMPY\x01\x00"
+
+
+def encode(weights: Weights) -> ArrayRecord:
+    """Weights in the form that stock Flower clients read."""
+    return ArrayRecord({name: _array(tensor) for name, tensor in weights.items()})
+
+
+def decode(record: ArrayRecord) -> Weights:
+    """A record's tensors, as read-only views of its bytes."""
+    return {name: view(array) for name, array in record.items()}
+
+
+def view(array: Array) -> Tensor:
+    """An array as a read-only tensor. No memory is taken, whatever size its header claims.
+
+    Raises:
+        ValueError: if the bytes are not a whole array of real numbers.
+    """
+    data = array.data
+    if not data.startswith(_MAGIC):
+        raise ValueError("not an array")
+    start = len(_MAGIC) + 2 + int.from_bytes(data[len(_MAGIC) : len(_MAGIC) + 2], "little")
+    shape, fortran, dtype = _header(data[len(_MAGIC) : start])
+    if math.prod(shape) * dtype.itemsize != len(data) - start:
+        raise ValueError("its bytes do not match its shape")
+    values = np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
+    with warnings.catch_warnings(action="ignore"):  # Torch has no read-only tensors, and says so.
+        tensor = torch.from_numpy(values.astype(dtype.newbyteorder("="), order="C", copy=False))
+    return tensor.view(torch.bfloat16) if (array.dtype, dtype) == (_BFLOAT16, np.int16) else tensor
+
+
+def _array(tensor: Tensor) -> Array:
+    if tensor.dtype is not torch.bfloat16:
+        return Array(tensor)
+    array = Array(tensor.view(torch.int16))
+    array.dtype = _BFLOAT16
+    return array
+
+
+@lru_cache(maxsize=1024)
+def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    try:
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(text))
+    except Exception as error:  # A damaged header fails in Python's parser, in many ways.
+        raise ValueError("its header is damaged") from error
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise ValueError("it does not hold real numbers")
+    return tuple(map(int, shape)), fortran, dtype

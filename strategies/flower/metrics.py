@@ -1,0 +1,31 @@
+"""Averaging the metrics in clients' replies."""
+
+from collections import defaultdict
+
+import numpy as np
+from flwr.app import MetricRecord, RecordDict
+
+
+def average_metrics(contents: list[RecordDict], count_key: str) -> MetricRecord:
+    """Each metric's mean, weighted by count, over the replies that have it finite.
+
+    Where a list's length differs between replies, the most common length is taken.
+    """
+    found: dict[str, dict[tuple[int, ...], list[tuple[np.ndarray, object]]]]
+    found = defaultdict(lambda: defaultdict(list))
+    for content in contents:
+        records = reversed(list(content.metric_records.values()))
+        metrics = {name: value for record in records for name, value in record.items()}
+        count = metrics.pop(count_key)
+        for name, value in metrics.items():
+            try:
+                array = np.asarray(value, dtype=np.float64)
+            except OverflowError:
+                continue
+            if array.size and np.isfinite(array).all():
+                found[name][array.shape].append((array, count))
+    means = MetricRecord()
+    for name, by_shape in found.items():
+        values, counts = zip(*max(by_shape.values(), key=len), strict=True)
+        means[name] = np.average(values, axis=0, weights=np.array(counts, float)).tolist()
+    return means

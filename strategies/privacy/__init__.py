@@ -1,0 +1,1 @@
+"""Differential privacy: clipping, noise, the central mechanism and the accountant."""

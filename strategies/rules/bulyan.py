@@ -1,0 +1,44 @@
+"""Bulyan (El Mhamdi et al. 2018)."""
+
+import torch
+from torch import Tensor
+
+from strategies.rules.krum import krum_scores, squared_distances
+from strategies.rules.rule import Allowance, Rule
+from strategies.rules.sorting import sorted_columns
+from strategies.updates import Updates
+
+
+class Bulyan(Rule):
+    """Picks `n − 2f` updates by repeated Krum, then averages the `n − 4f` values nearest each
+    coordinate's median. It needs `4f + 3` voters."""
+
+    def __init__(self, attackers: int | None = None) -> None:
+        self.allowance = Allowance(attackers, per_attacker=4, spare=3)
+
+    @property
+    def least_voters(self) -> int:
+        return self.allowance.least_voters
+
+    def tolerates(self, voters: int) -> int:
+        return self.allowance.among(voters)
+
+    def combine(self, updates: Updates) -> Tensor:
+        attackers = self.tolerates(len(updates))
+        distances = squared_distances(updates.matrix)
+        remaining, picked = list(range(len(updates))), []
+        while len(remaining) > 2 * attackers:
+            scores = krum_scores(distances[remaining][:, remaining], attackers)
+            picked.append(remaining.pop(int(scores.argmin())))
+        keep = len(picked) - 2 * attackers
+        chosen = updates.matrix.select(sorted(picked))
+        return torch.cat(chosen.map_blocks(lambda block, _: _mean_near_median(block, keep)))
+
+
+def _mean_near_median(block: Tensor, keep: int) -> Tensor:
+    ranked, rows = sorted_columns(block), len(block)
+    median = (ranked[(rows - 1) // 2] + ranked[rows // 2]) / 2
+    # The nearest values are a run of the sorted column, which starts past every value that is
+    # further from the median than the one `keep` places above it.
+    first = (median - ranked[: rows - keep] > ranked[keep:] - median).sum(0)
+    return ranked.gather(0, first + torch.arange(keep, device=block.device)[:, None]).mean(0)
