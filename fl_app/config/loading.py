@@ -16,7 +16,7 @@ from fl_app.errors import ConfigError
 
 CODE_KEYS = ("task.name", "task.model", "strategy.name")
 """The keys that may name a user's file, as `file.py:name`."""
-PATH_KEYS = ("task.data", "task.schema")
+PATH_KEYS = ("task.data", "task.schema", "task.test-data")
 
 _PLAINER = {
     "Input should be": "must be",

@@ -4,6 +4,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from fl_app.errors import ConfigError
 
@@ -31,12 +32,15 @@ def read_settings(sources: Iterable[str]) -> Settings:
 
 def read_file(path: Path) -> Settings:
     """The settings in one TOML file."""
+    return flatten(read_toml(path, "a run config is a TOML file or 'key=value key=value'"))
+
+
+def read_toml(path: Path, hint: str) -> dict[str, Any]:
+    """The table in a TOML file. The hint ends the message about a file that is not there."""
     try:
-        return flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise ConfigError(
-            f"{path}: {error.strerror}; a run config is a TOML file or 'key=value key=value'"
-        ) from None
+        raise ConfigError(f"{path}: {error.strerror}; {hint}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
