@@ -1,0 +1,161 @@
+"""Layers that take a group of clients forward and back, and update their weights on the way back.
+
+Activations are `[clients, examples, ...]`, with whichever strides the layer before found fastest.
+No layer mixes clients or examples.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from simulation.cohort import dropout
+from simulation.cohort.descent import Descent
+from simulation.cohort.lineup import Lineup
+from simulation.cohort.parameters import Copies, Factors
+from strategies.layout import Weights
+
+Backward = Callable[[Tensor, bool], Tensor]
+"""Takes the errors at a layer's output and, if asked, returns those at its input."""
+
+
+@dataclass
+class Group:
+    """The state of one lineup's training."""
+
+    lineup: Lineup
+    descent: Descent
+    weights: Weights
+    """The global weights that are trained."""
+    frozen: Weights
+    corrections: Weights
+    step: int = 0
+    changes: dict[str, Copies | Factors] = field(default_factory=dict)
+
+    def copies(self, name: str, arrange: Callable[[Tensor], Tensor] = Tensor.contiguous) -> Copies:
+        """The clients' copies of a parameter, laid out in memory by `arrange`."""
+        clients = len(self.lineup.jobs)
+        if name in self.frozen:
+            return Copies(arrange(self.frozen[name]), clients, None, None)
+        if name not in self.changes:
+            origin, correction = arrange(self.weights[name]), self.corrections.get(name)
+            self.changes[name] = Copies(origin, clients, self.descent, correction)
+        copies = self.changes[name]
+        assert isinstance(copies, Copies)
+        return copies
+
+    def matrix(self, name: str) -> Copies | Factors:
+        """The clients' versions of a weight matrix, in the cheaper form."""
+        if self.step == 0 and name in self.weights:
+            origin = self.weights[name].contiguous()
+            if Factors.suit(origin, self.lineup, self.descent):
+                self.changes[name] = Factors(origin, self.lineup, self.descent)
+        return self.changes.get(name) or self.copies(name)
+
+
+class Layer(Protocol):
+    """One link of a chain. It holds no state of any client's."""
+
+    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
+        """The output, and the way back."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`inputs @ weight.T`, by the name of the weight."""
+
+    weight: str
+
+    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
+        weight = group.matrix(self.weight)
+
+        def backward(errors: Tensor, onward: bool) -> Tensor:
+            before = weight.back(errors) if onward else errors
+            weight.learn(errors, inputs)
+            return before
+
+        return weight.times(inputs), backward
+
+
+@dataclass(frozen=True)
+class Bias:
+    """Adds a number to each feature or channel. It overwrites its input."""
+
+    bias: str
+
+    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
+        bias, image = group.copies(self.bias), range(3, inputs.ndim)
+
+        def backward(errors: Tensor, _: bool) -> Tensor:
+            bias.step(errors.sum((1, *image)))
+            return errors
+
+        shape = (len(inputs), 1, -1, *(1 for _ in image))
+        return inputs.add_(bias.value[: len(inputs)].view(shape)), backward
+
+
+@dataclass(frozen=True)
+class Relu:
+    """The rectifier."""
+
+    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
+        output = inputs.relu()
+
+        def backward(errors: Tensor, _: bool) -> Tensor:
+            # The result has the strides of the output, which the layer before likes.
+            gate = torch.ops.aten.threshold_backward
+            before: Tensor = gate(errors, output, 0, grad_input=torch.empty_like(output))
+            return before
+
+        return output, backward
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """Gives each example another shape."""
+
+    shape: tuple[int, ...]
+
+    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
+        output = inputs.reshape(*inputs.shape[:2], *self.shape)
+        return output, lambda errors, _: errors.reshape(inputs.shape)
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """The chain's dropout number `site`."""
+
+    function: Callable[..., Any]
+    rate: float
+    site: int
+
+    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
+        seeds = group.lineup.seeds[group.step, : len(inputs)]
+        shape = dropout.mask_shape(self.function, inputs.shape[1:])
+        factors = dropout.mask(seeds, self.site, shape, self.rate, inputs)
+        return inputs * factors, lambda errors, _: errors * factors
+
+
+@dataclass(frozen=True)
+class PerExample:
+    """Any function that treats each example alone and has nothing to train, through autograd."""
+
+    function: Callable[..., Tensor]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
+        batch = inputs.flatten(0, 1).detach()
+        if batch.ndim == 4:
+            batch = batch.contiguous(memory_format=torch.channels_last)
+        with torch.enable_grad():
+            batch.requires_grad_(batch.is_floating_point())
+            output = self.function(batch, *self.args, **self.kwargs)
+
+        def backward(errors: Tensor, _: bool) -> Tensor:
+            (before,) = torch.autograd.grad(output, batch, errors.flatten(0, 1))
+            return before.unflatten(0, inputs.shape[:2])
+
+        return output.detach().unflatten(0, inputs.shape[:2]), backward

@@ -1,0 +1,188 @@
+"""A group's copies of one parameter, held whole or as the factors of their change."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulation.cohort.descent import Descent
+from simulation.cohort.lineup import Lineup
+from simulation.cohort.products import is_large, product
+from strategies.layout import Layout
+from strategies.matrix import Dense, Matrix
+
+
+class Change(Protocol):
+    """What training did to one parameter, for each client of a group."""
+
+    def write(self, out: Tensor) -> None:
+        """Write each client's change into `out`, which is `[clients, *shape]`."""
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """The clients' changes, weighted and summed."""
+
+
+class Copies:
+    """A whole copy for each client. The clients still training are the first rows."""
+
+    def __init__(
+        self, origin: Tensor, clients: int, descent: Descent | None, correction: Tensor | None
+    ) -> None:
+        """Copies keep the strides of `origin`. Without a `descent` the parameter is frozen."""
+        self.origin, self.descent, self.correction = origin, descent, correction
+        self.value = origin.expand(clients, *origin.shape)
+        if descent:
+            strides = (origin.numel(), *origin.stride())
+            self.value = origin.new_empty_strided(self.value.shape, strides).copy_(self.value)
+            self.moments, self.number = descent.moments(self.value), 0
+
+    def step(self, gradient: Tensor) -> None:
+        """Move the first `len(gradient)` clients."""
+        if self.descent:
+            rows = slice(len(gradient))
+            correction = None if self.correction is None else self.correction[rows]
+            self.number += 1
+            value, moments = self.value[rows], self.moments[:, rows]
+            self.descent.step(value, gradient, self.origin, moments, self.number, correction)
+
+    def times(self, inputs: Tensor) -> Tensor:
+        """`inputs @ weight.T`, for each client."""
+        return product(inputs, self.value[: len(inputs)].mT)
+
+    def back(self, errors: Tensor) -> Tensor:
+        """`errors @ weight`, for each client."""
+        return product(errors, self.value[: len(errors)])
+
+    def learn(self, errors: Tensor, inputs: Tensor) -> None:
+        """Take a step along the gradient `errors.T @ inputs`."""
+        if not self.descent:
+            return
+        if not self.descent.plain or self.correction is not None:
+            self.step(product(errors.mT, inputs))
+        elif is_large(errors.mT, inputs):
+            for value, left, right in zip(self.value, errors.mT, inputs, strict=False):
+                value.add_(product(left, right), alpha=-self.descent.rate)
+        else:
+            self.value[: len(errors)].baddbmm_(errors.mT, inputs, alpha=-self.descent.rate)
+
+    def write(self, out: Tensor) -> None:
+        torch.sub(self.value, self.origin, out=out)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return torch.tensordot(weights, self.value - self.origin, 1)
+
+
+class Factors:
+    """A weight matrix held as `a * origin + errors.T @ diag(c) @ inputs`, a row for each example.
+
+    With few examples a client, that is far less to hold than a copy, and nearly all the arithmetic
+    is one large product with the `origin` that the group shares.
+    """
+
+    def __init__(self, origin: Tensor, lineup: Lineup, descent: Descent) -> None:
+        self.origin, self.steps, self.step = origin, lineup.steps, 0
+        widths = lineup.sizes.max(1)
+        self.ends = np.concatenate([[0], widths.cumsum()])
+        mix = _mix(descent, len(widths))
+        self.kept = mix[:, 0]
+        self.scales = mix[:, 1:].repeat_interleave(torch.tensor(widths), 1).to(origin)
+        self.errors, self.inputs = (
+            origin.new_empty(len(self.steps), self.ends[-1], width) for width in origin.shape
+        )
+
+    @staticmethod
+    def suit(origin: Tensor, lineup: Lineup, descent: Descent) -> bool:
+        """Whether factors can stand for this matrix, and are smaller than copies."""
+        smaller = lineup.sizes.max(1).sum() * sum(origin.shape) <= origin.numel()
+        return bool(smaller) and descent.linear and lineup.corrections is None
+
+    def times(self, inputs: Tensor) -> Tensor:
+        return self._product(inputs, self.origin.T, self.inputs, self.errors)
+
+    def back(self, errors: Tensor) -> Tensor:
+        return self._product(errors, self.origin, self.errors, self.inputs)
+
+    def _product(self, batch: Tensor, origin: Tensor, near: Tensor, far: Tensor) -> Tensor:
+        result = product(batch.flatten(0, 1), origin).unflatten(0, batch.shape[:2])
+        if seen := self.ends[self.step]:
+            past = slice(len(batch)), slice(seen)
+            overlaps = torch.bmm(batch, near[past].mT).mul_(self.scales[self.step, :seen])
+            result.baddbmm_(overlaps, far[past], beta=float(self.kept[self.step]))
+        return result
+
+    def learn(self, errors: Tensor, inputs: Tensor) -> None:
+        now = slice(len(errors)), slice(*self.ends[self.step : self.step + 2])
+        self.errors[now], self.inputs[now] = errors, inputs
+        self.step += 1
+
+    def write(self, out: Tensor) -> None:
+        for client, step in enumerate(self.steps):
+            seen, shrunk = self.ends[step], float(self.kept[step] - 1)
+            errors = self.errors[client, :seen] * self.scales[step, :seen, None]
+            inputs = self.inputs[client, :seen]
+            torch.add(product(errors.T, inputs), self.origin, alpha=shrunk, out=out[client])
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        scales = self.scales[self.steps] * weights[:, None]
+        errors, inputs = (self.errors * scales[..., None]).flatten(0, 1), self.inputs.flatten(0, 1)
+        if self.steps[-1] < self.steps[0]:
+            written = np.arange(self.ends[-1]) < self.ends[self.steps, None]
+            rows = torch.from_numpy(np.flatnonzero(written))
+            errors, inputs = errors.index_select(0, rows), inputs.index_select(0, rows)
+        shrunk = float((self.kept[self.steps] - 1) @ weights.double())
+        return product(errors.T, inputs).add_(self.origin, alpha=shrunk)
+
+
+@functools.lru_cache(64)
+def _mix(descent: Descent, steps: int) -> Tensor:
+    """Row `t`: the shares of the origin and of each step's gradient in the weights after `t` steps.
+
+    The optimiser is linear, so it finds them by running on unit vectors.
+    """
+    origin, *gradients = torch.eye(steps + 1, dtype=torch.float64)
+    value, moments, rows = origin.clone(), descent.moments(origin), [origin]
+    for number, gradient in enumerate(gradients, 1):
+        descent.step(value, gradient, origin, moments, number)
+        rows.append(value.clone())
+    return torch.stack(rows)
+
+
+class Changes(Matrix):
+    """A group's updates. Their weighted sum is found without building a row for each client."""
+
+    def __init__(self, changes: Mapping[str, Change], layout: Layout, clients: int) -> None:
+        super().__init__(clients, layout.size, layout.dtype, torch.device("cpu"))
+        self.changes, self.layout = changes, layout
+        self._built: Dense | None = None
+
+    def columns(self, start: int, stop: int) -> Tensor:
+        return self._rows().columns(start, stop)
+
+    def select(self, rows: Sequence[int]) -> Matrix:
+        return self._rows().select(rows)
+
+    def norms(self, centre: Tensor | None = None) -> Tensor:
+        # Norms from the factors would need float64 to be safe for clipping, and cost as much.
+        return self._rows().norms(centre)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        if self._built:
+            return self._built.weighted_sum(weights)
+        total, weights = torch.zeros(self.width, dtype=self.dtype), weights.to(self.dtype)
+        views = self.layout.split(total)
+        for name, change in self.changes.items():
+            views[name].copy_(change.weighted_sum(weights))
+        return total
+
+    def _rows(self) -> Dense:
+        if not self._built:
+            values = torch.empty(self.rows, self.width, dtype=self.dtype)
+            values[:, self.layout.trained :] = 0
+            views = self.layout.split(values)
+            for name, change in self.changes.items():
+                change.write(views[name])
+            self._built = Dense(values)
+        return self._built
