@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from strategies.intake import Intake, Tally
-from strategies.layout import Layout, Weights
+from strategies.layout import Layout, Weights, all_finite
 from strategies.matrix import Window
 from strategies.optimizers import ServerOptimizer, Sgd
 from strategies.privacy.central import CentralPrivacy
@@ -56,14 +56,18 @@ class Aggregator:
         """Move the weights by a round's tally, or leave them and every stage as they were."""
         if shortfall := self._shortfall(len(tally.voters)):
             return Outcome(weights, shortfall)
+        if not layout.size:
+            return Outcome(weights, "the model has no numbers to move")
         before = self.state()
-        device = next(iter(weights.values())).device
+        device = weights[layout.entries[0].name].device
         update = self._combine(layout, tally, round_number).to(device)
-        trained = self.optimizer.step(update[: layout.trained])
-        moved = layout.add(weights, torch.cat([trained, update[layout.trained :]]))
+        step = self.optimizer.step(update[: layout.trained])
+        if layout.trained < layout.size:
+            step = torch.cat([step, update[layout.trained :]])
+        moved = layout.add(weights, step)
         if self.control and tally.control is not None:
             self.control.advance(tally.control[: layout.trained], len(tally.voters), population)
-        if not all(map(_finite, [*moved.values(), *self.state().values()])):
+        if not all(map(all_finite, [*moved.values(), *self.state().values()])):
             self.restore(before)
             return Outcome(weights, "the combined update overflows the model")
         return Outcome(moved)
@@ -104,11 +108,7 @@ class Aggregator:
         if not isinstance(combined, Tensor) or combined.shape != (width,):
             name = type(self.rule).__name__
             raise ValueError(f"{name}.combine must return a tensor of shape ({width},)")
+        combined = combined.to(matrix.device, matrix.dtype)
         if width == layout.size:
             return combined
         return torch.cat([combined, median(Window(matrix, width, layout.size))])
-
-
-def _finite(tensor: Tensor) -> bool:
-    # A sum is one quick pass, and is finite only if every term is.
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())

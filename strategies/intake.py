@@ -12,6 +12,9 @@ from strategies.scaffold import Scaffold
 from strategies.updates import EMPTY, Rejection, Sender, Updates
 
 NOT_FINITE = "NaN or Inf in the update"
+TOO_LARGE = "the update is too large to add up"
+_HEADROOM = 1e7
+"""So many updates of the largest size that is let in still have a finite sum."""
 
 
 @dataclass
@@ -69,23 +72,27 @@ class Intake:
         updates = _keep(updates, [sender.count > 0 for sender in updates.senders], EMPTY, tally)
         if not updates:
             return tally
-        if self.mean and self.clip is None and not self.measure:
-            # A finite sum proves every row finite, so the usual case reads the updates once.
-            total = updates.matrix.weighted_sum(self.mean.weights(updates.senders))
-            if total.sum().isfinite():
-                return self._summed(tally, updates, total)
+        if self.clip is None and not self.measure:
+            if self.mean is None and updates.matrix.surely_finite():
+                return _kept(tally, updates, reused)
+            if self.mean:
+                # A finite sum proves every row finite, so the usual case reads the updates once.
+                total = updates.matrix.weighted_sum(self.mean.weights(updates.senders))
+                if total.dot(total).isfinite():
+                    return self._summed(tally, updates, total)
         norms = updates.matrix.norms().cpu()
         finite = norms.isfinite()
         updates, norms = _keep(updates, finite.tolist(), NOT_FINITE, tally), norms[finite]
+        if self.mean and self.clip is None:
+            # Or one client could overflow the sum, and so stop every round that it is in.
+            limit = torch.finfo(updates.matrix.dtype).max / _HEADROOM
+            small = norms * self.mean.weights(updates.senders) < limit
+            updates, norms = _keep(updates, small.tolist(), TOO_LARGE, tally), norms[small]
         if not updates:
             return tally
         tally.norms = norms.tolist()
         if self.mean is None:
-            tally.voters = list(updates.senders)
-            tally.kept = [
-                Updates.of(updates.senders, updates.values.clone()) if reused else updates
-            ]
-            return tally
+            return _kept(tally, updates, reused)
         weights = self.mean.weights(updates.senders)
         if self.clip is not None:
             weights *= clip_factors(norms, self.clip)
@@ -97,6 +104,12 @@ class Intake:
             rates = [self.scaffold.inverse_distance(sender.count) for sender in updates.senders]
             tally.control = updates.matrix.weighted_sum(torch.tensor(rates, dtype=torch.float64))
         return tally
+
+
+def _kept(tally: Tally, updates: Updates, reused: bool) -> Tally:
+    tally.voters = list(updates.senders)
+    tally.kept = [Updates.of(updates.senders, updates.values.clone()) if reused else updates]
+    return tally
 
 
 def _keep(updates: Updates, keep: list[bool], reason: str, tally: Tally) -> Updates:

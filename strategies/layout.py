@@ -49,11 +49,10 @@ class Layout:
         tagged = [(n, p.data, Kind.TRAINED) for n, p in model.named_parameters() if p.requires_grad]
         if buffers:
             saved = model.state_dict()
-            # A buffer that starts with an infinity is a constant mask, and has no difference.
             tagged += [
                 (name, buffer, _kind(buffer, trained=False))
                 for name, buffer in model.named_buffers()
-                if name in saved and buffer.isfinite().all()
+                if name in saved and not _is_mask(buffer)
             ]
         return cls._of(tagged)
 
@@ -61,7 +60,11 @@ class Layout:
     def of_weights(cls, weights: Mapping[str, Tensor]) -> Self:
         """Lay out a bare state dict, telling buffers by their dtypes and names."""
         return cls._of(
-            [(n, t, _kind(t, trained=not n.endswith(_STATISTICS))) for n, t in weights.items()]
+            [
+                (name, tensor, _kind(tensor, trained=not name.endswith(_STATISTICS)))
+                for name, tensor in weights.items()
+                if not _is_mask(tensor)
+            ]
         )
 
     @classmethod
@@ -118,7 +121,7 @@ class Layout:
         """Write the flat update `new - old` into `out`."""
         for entry, view in zip(self.entries, self.split(out).values(), strict=True):
             dtype = self._exact(entry)
-            view.copy_(new[entry.name].to(dtype) - old[entry.name].to(dtype))
+            torch.sub(new[entry.name].to(dtype), old[entry.name].to(dtype), out=view)
 
     def add(self, weights: Weights, step: Tensor) -> Weights:
         """New weights, moved by the flat `step`, in their own dtypes."""
@@ -132,6 +135,17 @@ class Layout:
     def _exact(self, entry: Entry) -> torch.dtype:
         # Only a counter's change passes through floating point, so a large one stays exact.
         return torch.int64 if entry.kind is Kind.INTEGER_BUFFER else self.dtype
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """Whether a tensor is free of NaN and Inf."""
+    # A sum is one quick pass, and is finite only if every term is.
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    # A tensor that starts with an infinity is a constant, and has no difference.
+    return not all_finite(tensor)
 
 
 def _kind(tensor: Tensor, *, trained: bool) -> Kind:

@@ -1,13 +1,14 @@
 """Clients' updates as a matrix with one row a client, which need never be in memory whole."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from strategies.threads import in_parallel
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Matrix(ABC):
         return Mapped(self, len(rows), lambda block: block[index])
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        """`weights @ matrix`. A NaN or Inf in any row shows in the result."""
+        """`weights @ matrix`. A NaN or Inf shows in the result, if its row has any weight."""
         weights = weights.to(self.device, self.dtype)
         return torch.cat(self.map_blocks(lambda block, _: weights @ block))
 
@@ -51,6 +52,10 @@ class Matrix(ABC):
 
         return torch.stack(self.map_blocks(squares)).sum(0).sqrt()
 
+    def surely_finite(self) -> bool:
+        """True only if every norm is finite. For subclasses that can tell without the norms."""
+        return False
+
     def gram(self) -> Tensor:
         """The rows' inner products, in float64 on the CPU, about an origin among the rows.
 
@@ -59,12 +64,10 @@ class Matrix(ABC):
 
         def products(block: Tensor, _: slice) -> Tensor:
             typical = block[torch.linalg.vector_norm(block, dim=1).median(0).indices]
-            centred = block - typical
-            result = centred @ centred.T
-            if not result.isfinite().all():
-                centred = block.double() - typical
-                result = centred @ centred.T
-            return result
+            result = _products(block - typical)
+            # No product is larger than the largest square.
+            overflowed = not result.diagonal().sum().isfinite()
+            return _products(block.double() - typical) if overflowed else result
 
         total = torch.zeros(self.rows, self.rows, dtype=torch.float64, device=self.device)
         for spans in _waves(self._spans()):
@@ -82,7 +85,10 @@ class Matrix(ABC):
         return [slice(s, min(s + step, self.width)) for s in range(0, max(self.width, 1), step)]
 
     def _map(self, function: Callable[[Tensor, slice], T], spans: Sequence[slice]) -> list[T]:
-        return in_parallel(lambda span: function(self.columns(span.start, span.stop), span), spans)
+        def apply(span: slice) -> T:
+            return function(self.columns(span.start, span.stop), span)
+
+        return in_parallel(apply, spans) if self.device.type == "cpu" else list(map(apply, spans))
 
 
 class Dense(Matrix):
@@ -125,7 +131,7 @@ class Stacked(Matrix):
 
 
 class Mapped(Matrix):
-    """Another matrix with its rows chosen or mixed, a block at a time."""
+    """Another matrix with its rows changed, a block at a time."""
 
     def __init__(self, source: Matrix, rows: int, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__(rows, source.width, source.dtype, source.device)
@@ -146,20 +152,13 @@ class Window(Matrix):
         return self.source.columns(self.start + start, self.start + stop)
 
 
-def in_parallel(function: Callable[[slice], T], spans: Sequence[slice]) -> list[T]:
-    """Map over column ranges on every core. The ranges fix the result; the cores do not."""
-    if len(spans) == 1:
-        return [function(spans[0])]
-    threads = torch.get_num_threads()
-    try:
-        # One torch thread each: nested pools fight over the cores.
-        with ThreadPoolExecutor(_CORES, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            return list(pool.map(function, spans))
-    finally:
-        torch.set_num_threads(threads)
-
-
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _products(block: Tensor) -> Tensor:
+    if block.device.type != "cpu":
+        return block @ block.T
+    # NumPy sees that the product is symmetric, and computes half of it.
+    values = block.numpy()
+    with np.errstate(over="ignore", invalid="ignore"):
+        return torch.from_numpy(values @ values.T)
 
 
 def _waves(spans: list[slice]) -> list[list[slice]]:

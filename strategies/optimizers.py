@@ -13,7 +13,7 @@ class ServerOptimizer(Stage):
     """Turns the combined update of the trained parameters into the model's step."""
 
     def __init__(self, learning_rate: float, momentum: float) -> None:
-        if not (learning_rate > 0 and 0 <= momentum < 1):
+        if not (0 < learning_rate < math.inf and 0 <= momentum < 1):
             raise ValueError("the learning rate must be above 0, and the momentum in [0, 1)")
         self.learning_rate, self.momentum = learning_rate, momentum
 
@@ -35,7 +35,7 @@ class Sgd(ServerOptimizer):
         if self.momentum:
             update = update + self.momentum * self._recall("velocity", update)
             self.state = {"velocity": update}
-        return self.learning_rate * update
+        return update if self.learning_rate == 1 else self.learning_rate * update
 
 
 class _Adaptive(ServerOptimizer):

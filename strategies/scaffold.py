@@ -20,6 +20,10 @@ class Scaffold:
     batch_size: int
     learning_rate: float
 
+    def __post_init__(self) -> None:
+        if not (self.epochs >= 1 and self.batch_size >= 1 and self.learning_rate > 0):
+            raise ValueError("epochs and batch_size must be at least 1, and learning_rate above 0")
+
     def inverse_distance(self, count: float) -> float:
         """One over a client's number of steps times its learning rate."""
         return 1 / (self.epochs * math.ceil(count / self.batch_size) * self.learning_rate)

@@ -41,8 +41,10 @@ def view(array: Array) -> Tensor:
     if math.prod(shape) * dtype.itemsize != len(data) - start:
         raise ValueError("its bytes do not match its shape")
     values = np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
+    if fortran or not (dtype.isnative and values.flags.aligned):
+        values = values.astype(dtype.newbyteorder("="), order="C")
     with warnings.catch_warnings(action="ignore"):  # Torch has no read-only tensors, and says so.
-        tensor = torch.from_numpy(values.astype(dtype.newbyteorder("="), order="C", copy=False))
+        tensor = torch.from_numpy(values)
     return tensor.view(torch.bfloat16) if (array.dtype, dtype) == (_BFLOAT16, np.int16) else tensor
 
 
@@ -57,7 +59,8 @@ def _array(tensor: Tensor) -> Array:
 @lru_cache(maxsize=1024)
 def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     try:
-        shape, fortran, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(text))
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(text))
     except Exception as error:  # A damaged header fails in Python's parser, in many ways.
         raise ValueError("its header is damaged") from error
     if dtype.kind not in "biuf" or dtype.itemsize > 8:

@@ -27,5 +27,6 @@ def average_metrics(contents: list[RecordDict], count_key: str) -> MetricRecord:
     means = MetricRecord()
     for name, by_shape in found.items():
         values, counts = zip(*max(by_shape.values(), key=len), strict=True)
-        means[name] = np.average(values, axis=0, weights=np.array(counts, float)).tolist()
+        weights = np.array(counts, float)
+        means[name] = (weights / weights.sum() @ np.stack(values)).tolist()
     return means

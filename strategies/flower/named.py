@@ -106,6 +106,8 @@ class FedProx(FedAvg):
     """FedAvg that sends `proximal-mu` in the config, for clients to add the proximal term."""
 
     def __init__(self, proximal_mu: float = 0.01, **kwargs: Any) -> None:
+        if not proximal_mu >= 0:
+            raise ValueError(f"proximal_mu = {proximal_mu}: must be at least 0")
         super().__init__(**kwargs)
         self.proximal_mu = proximal_mu
 
@@ -119,9 +121,9 @@ class FedProx(FedAvg):
 class Scaffold(FedAvg):
     """FedAvg that also sends the server's control variate `c`, as the array record `control`.
 
-    A client trains by SGD on the schedule given here, adding `c − c_i` to each gradient. It then
-    keeps `c_i − c + (global − trained) / (steps × learning_rate)` as its `c_i`, and replies as
-    under FedAvg.
+    A client trains by SGD on the schedule given here, and after each step also moves by
+    `−learning_rate × (c − c_i)`. It then keeps `c_i − c + (global − trained) / (steps ×
+    learning_rate)` as its `c_i`, and replies as under FedAvg.
     """
 
     def __init__(self, epochs: int, batch_size: int, learning_rate: float, **kwargs: Any) -> None:
@@ -140,3 +142,7 @@ class Scaffold(FedAvg):
         for message in messages:
             message.content["control"] = control
         return messages
+
+    @property
+    def _needs_model(self) -> bool:
+        return True

@@ -1,5 +1,6 @@
 """Central differential privacy as a Flower `Strategy`."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ from flwr.serverapp.strategy import Result
 from strategies.aggregator import Aggregator
 from strategies.flower.arrays import decode, encode
 from strategies.flower.strategy import RuleStrategy, log, one_each
-from strategies.layout import Kind, Layout
+from strategies.layout import Kind, Layout, Weights
 from strategies.privacy import accountant
 from strategies.privacy.central import CentralPrivacy
 from strategies.privacy.noise import Noise
@@ -78,6 +79,7 @@ class DPFedAvg(RuleStrategy):
         )
         self.aggregator = Aggregator(self.aggregator.rule, self.aggregator.optimizer, self.privacy)
         self._cohort: set[int] | None = None
+        self._affordable = 0
 
     @property
     def epsilon(self) -> float:
@@ -96,15 +98,21 @@ class DPFedAvg(RuleStrategy):
             if self.rounds_spent:
                 raise ValueError("with rounds_spent, give the noise_multiplier that they used")
             self.privacy.noise_multiplier = accountant.calibrate(
-                self.budget, self.fraction_train, num_rounds, self.delta
+                self.budget, self.privacy.sample_rate, max(num_rounds, 1), self.delta
             )
-        result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
-        log.info("Privacy spent: ε = %.4g at δ = %g", self.epsilon, self.delta)
-        if self.privacy.noise.seed is not None:
-            log.warning("NOT PRIVATE: the noise came from reproducible_seed")
-        elif self.epsilon > accountant.WEAK_EPSILON:
-            log.warning("ε = %.4g gives no real protection", self.epsilon)
-        return result
+        planned = self.rounds_spent + num_rounds
+        if self._affords(planned) and self._epsilon_after(planned) > accountant.WEAK_EPSILON:
+            log.warning("ε will reach %.4g: no real protection", self._epsilon_after(planned))
+        log.addFilter(_untimed)
+        try:
+            return super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        finally:
+            log.removeFilter(_untimed)
+            log.info("Privacy spent: ε = %.4g at δ = %g", self.epsilon, self.delta)
+            if self.privacy.noise.seed is not None:
+                log.warning("NOT PRIVATE: the noise came from reproducible_seed")
+            elif self.epsilon > accountant.WEAK_EPSILON:
+                log.warning("ε = %.4g gives no real protection", self.epsilon)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -112,9 +120,9 @@ class DPFedAvg(RuleStrategy):
         if not self.privacy.noise_multiplier:
             raise RuntimeError("the noise is calibrated by start(); or give noise_multiplier")
         self._weights, self._cohort = decode(arrays), None
-        if any(e.kind is Kind.FLOAT_BUFFER for e in Layout.of_weights(self._weights).entries):
+        if any(e.kind is Kind.FLOAT_BUFFER for e in self._layout(self._weights).entries):
             raise ValueError("BatchNorm's statistics do not survive noise; use GroupNorm")
-        if self.budget and self._epsilon_after(self.rounds_spent + 1) > self.budget:
+        if not self._affords(self.rounds_spent + 1):
             log.warning("The privacy budget is spent: round %d sends nothing", server_round)
             return []
         while len(nodes := sorted(grid.get_node_ids())) < self.min_available_nodes:
@@ -136,16 +144,31 @@ class DPFedAvg(RuleStrategy):
         # One charge pays for one release.
         weights, cohort, self._cohort = self._weights, self._cohort, None
         if cohort is None:
-            return None, None
+            return encode(weights), None
         messages, _ = one_each(r for r in replies if r.metadata.src_node_id in cohort)
-        layout = Layout.of_weights(weights)
-        tally = self._tally(messages, layout, weights)
-        outcome = self.aggregator.finish(layout, weights, tally, self.rounds_spent, len(cohort))
-        return encode({name: outcome.weights[name] for name in weights}), None
+        _, outcome = self._combine(messages, weights, self.rounds_spent)
+        return encode(weights | outcome.weights), None
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
         return None
 
+    def _layout(self, weights: Weights) -> Layout:
+        # Noise would ruin an index, and a counter's change would take up the whole of the bound.
+        return Layout.of_weights({n: t for n, t in weights.items() if t.is_floating_point()})
+
+    def _affords(self, rounds: int) -> bool:
+        """Whether so many rounds fit the budget. If they do, fewer do, with no more accounting."""
+        if self.budget and rounds > self._affordable:
+            if self._epsilon_after(rounds) > self.budget:
+                return False
+            self._affordable = rounds
+        return True
+
     def _epsilon_after(self, rounds: int) -> float:
-        mechanism = accountant.Mechanism(self.privacy.noise_multiplier, self.fraction_train)
+        mechanism = accountant.Mechanism(self.privacy.noise_multiplier, self.privacy.sample_rate)
         return accountant.epsilon(mechanism, rounds, self.delta)
+
+
+def _untimed(record: logging.LogRecord) -> bool:
+    """Drops Flower's line with the run's duration, which follows the sizes of the cohorts."""
+    return not str(record.msg).startswith("Strategy execution finished")

@@ -1,7 +1,7 @@
 """Any rule and server optimiser as a Flower `Strategy`."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
 
-from strategies.aggregator import Aggregator
+from strategies.aggregator import Aggregator, Outcome
 from strategies.flower.arrays import decode, encode
 from strategies.flower.metrics import average_metrics
 from strategies.flower.replies import BadReplyError, only_arrays, read_count, read_replies
@@ -39,8 +39,8 @@ class RuleStrategy(FlowerFedAvg):
     def __init__(
         self, rule: Rule, *args: Any, optimizer: ServerOptimizer | None = None, **kwargs: Any
     ) -> None:
-        kwargs.setdefault("train_metrics_aggr_fn", average_metrics)
-        kwargs.setdefault("evaluate_metrics_aggr_fn", average_metrics)
+        for name in ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"):
+            kwargs[name] = kwargs.get(name) or average_metrics
         super().__init__(*args, **kwargs)
         self.aggregator = Aggregator(rule, optimizer)
         self.left_out: list[Rejection] = []
@@ -59,9 +59,7 @@ class RuleStrategy(FlowerFedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         messages, duplicates = one_each(replies)
         weights = self._weights or self._stand_in(messages.values())
-        layout = Layout.of_weights(weights)
-        tally = self._tally(messages, layout, weights)
-        outcome = self.aggregator.finish(layout, weights, tally, server_round, self._population)
+        tally, outcome = self._combine(messages, weights, server_round)
         self.left_out, self.skipped = duplicates + tally.left_out, outcome.skipped
         for rejection in self.left_out:
             log.warning("Node %s is left out: %s", rejection.client, rejection.reason)
@@ -70,7 +68,7 @@ class RuleStrategy(FlowerFedAvg):
             # The model as it stands, so that a run's result is never empty.
             return encode(self._weights) if self._weights else None, None
         voters = [messages[sender.name].content for sender in tally.voters]
-        arrays = encode({name: outcome.weights[name] for name in weights})
+        arrays = encode(weights | outcome.weights)
         return arrays, self._metrics(self.train_metrics_aggr_fn, voters)
 
     def aggregate_evaluate(
@@ -86,9 +84,17 @@ class RuleStrategy(FlowerFedAvg):
                 contents.append(message.content)
         return self._metrics(self.evaluate_metrics_aggr_fn, contents) if contents else None
 
-    def _tally(self, messages: dict[str, Message], layout: Layout, weights: Weights) -> Tally:
+    def _layout(self, weights: Weights) -> Layout:
+        """The tensors that a round moves. The others stay as they are."""
+        return Layout.of_weights(weights)
+
+    def _combine(
+        self, messages: dict[str, Message], weights: Weights, round_number: int
+    ) -> tuple[Tally, Outcome]:
+        layout = self._layout(weights)
         results = read_replies(messages.items(), layout, weights, self.weighted_by_key)
-        return self.aggregator.intake().take_all(results, reused=False)
+        tally = self.aggregator.intake().take_all(results, reused=False)
+        return tally, self.aggregator.finish(layout, weights, tally, round_number, self._population)
 
     def _metrics(
         self, function: Callable[[list[RecordDict], str], MetricRecord], contents: list[RecordDict]
@@ -99,26 +105,31 @@ class RuleStrategy(FlowerFedAvg):
             log.exception("This round's metrics could not be aggregated")
             return None
 
+    @property
+    def _needs_model(self) -> bool:
+        """Whether a round's result depends on the model that it started from."""
+        optimizer = self.aggregator.optimizer
+        return type(optimizer) is not Sgd or optimizer.learning_rate != 1 or optimizer.momentum > 0
+
     def _stand_in(self, messages: Iterable[Message]) -> Weights:
         """A base for `aggregate_train` called alone: zeros, in the form that most replies have."""
-        optimizer = self.aggregator.optimizer
-        if not isinstance(optimizer, Sgd) or (optimizer.learning_rate, optimizer.momentum) != (
-            1,
-            0,
-        ):
-            raise RuntimeError("a server optimiser needs the model: call configure_train first")
-        forms: Counter[frozenset[object]] = Counter()
-        examples = {}
+        if self._needs_model:
+            raise RuntimeError(f"{type(self).__name__} needs the model: call configure_train first")
+        by_form: dict[frozenset[object], list[Weights]] = defaultdict(list)
         for message in messages:
             with suppress(BadReplyError, ValueError):
                 read_count(message, self.weighted_by_key)
                 tensors = decode(only_arrays(message))
                 form = frozenset((name, t.shape, t.dtype) for name, t in tensors.items())
-                forms[form] += 1
-                examples[form] = tensors
-        usual = examples[forms.most_common(1)[0][0]] if forms else {}
-        # Counters keep a reply's values: a large one would not survive as a float32 change.
-        return {n: torch.zeros_like(t) if t.is_floating_point() else t for n, t in usual.items()}
+                by_form[form].append(tensors)
+        usual = max(by_form.values(), key=len, default=[{}])
+        # Counters start from their median: a large one would not survive as a float32 change.
+        return {
+            name: torch.zeros_like(like)
+            if like.is_floating_point()
+            else torch.stack([model[name].long() for model in usual]).median(0).values.to(like)
+            for name, like in usual[0].items()
+        }
 
 
 def one_each(replies: Iterable[Message]) -> tuple[dict[str, Message], list[Rejection]]:

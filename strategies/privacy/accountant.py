@@ -26,6 +26,9 @@ _MOST_GRID_POINTS = 100_000
 # The distribution's Fourier transforms round at about 1e-15, a step: far below δ, or not used.
 _LEAST_DELTA_A_STEP = 1e-14
 _MOST_STEPS = 10**7
+_BLOCK_STEPS = 4096
+# A Rényi divergence is the logarithm of a sum near 1. One that rounds to zero would give ε = 0.
+_RENYI_ROUNDING = 1e-14
 
 # The library warns about each Rényi order that it leaves out, which only loosens its bound.
 logging.getLogger("absl").setLevel(logging.ERROR)
@@ -86,7 +89,7 @@ class Accountant:
         renyi = dp_accounting.rdp.RdpAccountant(_RDP_ORDERS)
         gaussian = dp_accounting.GaussianDpEvent(mechanism.multiplier)
         renyi.compose(dp_accounting.PoissonSampledDpEvent(mechanism.rate, gaussian))
-        self._divergences = renyi.rdp
+        self._divergences = np.maximum(renyi.rdp, 0) + _RENYI_ROUNDING
         rough = self._closed_form_or_renyi(horizon)
         if rough and horizon <= min(_MOST_STEPS, delta / _LEAST_DELTA_A_STEP):
             # One step's losses span about this much; a coarser grid only loosens the bound.
@@ -112,7 +115,7 @@ class Accountant:
         if self._composed is not None and steps == self._steps + 1:
             self._composed = self._composed.compose(self._step)
         elif steps != self._steps:
-            self._composed = self._step.self_compose(steps)
+            self._composed = _repeated(self._step, steps)
         self._steps = steps
         assert self._composed is not None
         return min(bound, float(self._composed.get_epsilon_for_delta(self.delta)))
@@ -127,3 +130,12 @@ class Accountant:
         divergences = self._divergences * steps
         renyi, _ = dp_accounting.rdp.compute_epsilon(_RDP_ORDERS, divergences, self.delta)
         return min(bound, float(renyi))
+
+
+def _repeated(step: pld.PrivacyLossDistribution, times: int) -> pld.PrivacyLossDistribution:
+    # In one go, the library would raise a whole number to the power of `times`, for minutes.
+    blocks, rest = divmod(times, _BLOCK_STEPS)
+    if blocks < 2:
+        return step.self_compose(times)
+    whole = step.self_compose(_BLOCK_STEPS).self_compose(blocks)
+    return whole.compose(step.self_compose(rest)) if rest else whole

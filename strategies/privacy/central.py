@@ -67,5 +67,7 @@ class CentralPrivacy(Stage):
             _CLIP_RATE * min(1.0, 0.25 * self.denominator / deviation) if deviation else _CLIP_RATE
         )
         low, high = CLIP_RANGE
-        moved = min(max(clip * math.exp(-rate * (unclipped - _QUANTILE)), low), high)
+        # More clients than the public population would give a share far outside [0, 1].
+        change = min(max(-rate * (unclipped - _QUANTILE), -_CLIP_RATE), _CLIP_RATE)
+        moved = min(max(clip * math.exp(change), low), high)
         self.state = {"clip": torch.tensor(moved, dtype=torch.float64)}

@@ -37,7 +37,7 @@ class Noise:
         return noise.to(value.device).mul_(deviation).add_(value).to(value.dtype)
 
     def poisson_sample(self, size: int, rate: float, *key: object) -> list[int]:
-        """Each of `range(size)` independently with chance `rate`, at a cost that follows the result."""
+        """Each of `range(size)` independently with chance `rate`. The cost follows the result."""
         generator = self.generator(*key)
         chosen = generator.choice(size, generator.binomial(size, rate), replace=False)
         return sorted(chosen.tolist())

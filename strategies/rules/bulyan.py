@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from strategies.rules.krum import krum_scores, squared_distances
+from strategies.rules.krum import krum_scores, ranked_distances
 from strategies.rules.rule import Allowance, Rule
 from strategies.rules.sorting import sorted_columns
 from strategies.updates import Updates
@@ -25,11 +25,18 @@ class Bulyan(Rule):
 
     def combine(self, updates: Updates) -> Tensor:
         attackers = self.tolerates(len(updates))
-        distances = squared_distances(updates.matrix)
+        ranked, others = ranked_distances(updates.matrix.gram())
         remaining, picked = list(range(len(updates))), []
         while len(remaining) > 2 * attackers:
-            scores = krum_scores(distances[remaining][:, remaining], attackers)
-            picked.append(remaining.pop(int(scores.argmin())))
+            best = int(krum_scores(ranked, attackers).argmin())
+            picked.append(remaining.pop(best))
+            # Striking the pick out leaves every row in order, so nothing is sorted again.
+            left = (others != picked[-1]).numpy()
+            left[best] = False
+            shape = len(remaining), len(remaining)
+            ranked, others = (
+                torch.from_numpy(table.numpy()[left].reshape(shape)) for table in (ranked, others)
+            )
         keep = len(picked) - 2 * attackers
         chosen = updates.matrix.select(sorted(picked))
         return torch.cat(chosen.map_blocks(lambda block, _: _mean_near_median(block, keep)))

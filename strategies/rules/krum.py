@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from strategies.matrix import Matrix
 from strategies.rules.rule import Allowance, Rule
 from strategies.updates import Updates
 
@@ -31,20 +30,22 @@ class MultiKrum(Rule):
         honest = len(updates) - attackers
         # Selecting more than the honest would average an attacker in.
         count = min(self.select or honest, honest)
-        ranking = krum_scores(squared_distances(updates.matrix), attackers).argsort(stable=True)
-        chosen = updates.matrix.select(sorted(ranking[:count].tolist()))
-        return chosen.weighted_sum(torch.full((count,), 1 / count, dtype=torch.float64))
+        scores = krum_scores(ranked_distances(updates.matrix.gram()).values, attackers)
+        weights = torch.zeros_like(scores)
+        weights[scores.argsort(stable=True)[:count]] = 1 / count
+        return updates.matrix.weighted_sum(weights)
 
 
-def squared_distances(matrix: Matrix) -> Tensor:
-    """Between every two rows, in float64."""
-    gram = matrix.gram()
+def ranked_distances(gram: Tensor) -> torch.return_types.sort:
+    """Each row's squared distances to all the rows, nearest first, and which rows those are."""
     squares = gram.diagonal()
     distances = squares[:, None] + squares - (gram + gram.T)
-    return distances.nan_to_num(nan=torch.finfo(torch.float64).max).clamp(min=0)
+    # Below every distance, so that a row comes first among its own copies.
+    distances = distances.nan_to_num(nan=torch.inf).clamp(min=0).fill_diagonal_(-1)
+    return distances.sort(dim=1, stable=True)
 
 
-def krum_scores(distances: Tensor, attackers: int) -> Tensor:
+def krum_scores(ranked: Tensor, attackers: int) -> Tensor:
     """Each row's summed squared distance to its `n − f − 2` nearest others."""
-    neighbours = max(1, len(distances) - attackers - 2)
-    return distances.sort(1).values[:, 1 : neighbours + 1].sum(1)
+    neighbours = max(1, len(ranked) - attackers - 2)
+    return ranked[:, 1 : neighbours + 1].sum(1)

@@ -2,15 +2,39 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from strategies import randomness
-from strategies.matrix import Mapped
-from strategies.rules.krum import squared_distances
+from strategies.matrix import Matrix
+from strategies.rules.krum import ranked_distances
 from strategies.rules.rule import Allowance, Rule
 from strategies.updates import Sender, Updates
+
+
+class _Mixed(Matrix):
+    """`shares @ source`. Sums and inner products follow from the source's, with nothing mixed."""
+
+    def __init__(self, source: Matrix, shares: Tensor, source_gram: Tensor | None = None) -> None:
+        super().__init__(len(shares), source.width, source.dtype, source.device)
+        self.source, self.shares, self.source_gram = source, shares, source_gram
+        mixer = shares.to(self.device, self.dtype)
+        self._mixer = mixer.to_sparse() if 16 * mixer.count_nonzero() < mixer.numel() else mixer
+
+    def columns(self, start: int, stop: int) -> Tensor:
+        return self._mixer @ self.source.columns(start, stop)
+
+    def select(self, rows: Sequence[int]) -> Matrix:
+        return _Mixed(self.source, self.shares[list(rows)], self.source_gram)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return self.source.weighted_sum(weights.to(self.shares) @ self.shares)
+
+    def gram(self) -> Tensor:
+        gram = self.source.gram() if self.source_gram is None else self.source_gram
+        return self.shares @ gram.nan_to_num() @ self.shares.T
 
 
 class _Mixing(Rule):
@@ -20,15 +44,12 @@ class _Mixing(Rule):
         self.rule = rule
 
     @abstractmethod
-    def _groups(self, updates: Updates) -> Tensor:
-        """`[groups, voters]`, true where a voter is in a group."""
+    def _mix(self, matrix: Matrix) -> Matrix: ...
 
     def combine(self, updates: Updates) -> Tensor:
-        matrix, groups = updates.matrix, self._groups(updates).double()
-        shares = (groups / groups.sum(1, keepdim=True)).to(matrix.device, matrix.dtype)
-        mixed = Mapped(matrix, len(shares), lambda block: shares @ block)
-        senders = tuple(Sender(f"group-{index}", 1) for index in range(len(shares)))
-        self.rule.state = self.state
+        mixed = self._mix(updates.matrix)
+        senders = tuple(Sender(f"group-{index}", 1) for index in range(mixed.rows))
+        self.rule.state = dict(self.state)
         result = self.rule.combine(Updates(senders, mixed))
         self.state = self.rule.state
         return result
@@ -59,10 +80,11 @@ class Bucketing(_Mixing):
         self.state = {**self.state, "draws": draws + 1}
         return result
 
-    def _groups(self, updates: Updates) -> Tensor:
+    def _mix(self, matrix: Matrix) -> Matrix:
         key = "buckets", self.seed, int(self.state.get("draws", 0))
-        buckets = torch.from_numpy(randomness.permutation(len(updates), *key)) // self.size
-        return buckets == torch.arange(int(buckets.max()) + 1)[:, None]
+        buckets = torch.from_numpy(randomness.permutation(matrix.rows, *key)) // self.size
+        members = (buckets == torch.arange(int(buckets.max()) + 1)[:, None]).double()
+        return _Mixed(matrix, members / members.sum(1, keepdim=True))
 
 
 class NearestMixing(_Mixing):
@@ -79,6 +101,7 @@ class NearestMixing(_Mixing):
     def tolerates(self, voters: int) -> int:
         return min(self.rule.tolerates(voters), self.allowance.among(voters))
 
-    def _groups(self, updates: Updates) -> Tensor:
-        ranks = squared_distances(updates.matrix).argsort(dim=1, stable=True).argsort(dim=1)
-        return ranks < len(updates) - self.allowance.among(len(updates))
+    def _mix(self, matrix: Matrix) -> Matrix:
+        gram, count = matrix.gram(), matrix.rows - self.allowance.among(matrix.rows)
+        nearest = ranked_distances(gram).indices[:, :count]
+        return _Mixed(matrix, torch.zeros_like(gram).scatter_(1, nearest, 1 / count), gram)

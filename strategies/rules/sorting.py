@@ -9,25 +9,20 @@ from torch import Tensor
 
 # Up to this many rows, comparing whole rows pairwise beats calling a sort on each short column.
 _NETWORK_ROWS = 32
-_TILE_ELEMENTS = 1 << 16
 
 
 def sorted_columns(block: Tensor) -> Tensor:
     """A `[rows, width]` block with each column in rising order."""
     if block.device.type != "cpu":
         return block.sort(0).values
-    values = block.numpy()
-    rows, width = values.shape
+    rows, width = block.shape
     if rows <= _NETWORK_ROWS:
-        return torch.from_numpy(_sort_by_network(values))
-    # NumPy's vectorised sort needs each column contiguous; small tiles transpose in the cache.
-    columns = np.empty((width, rows), values.dtype)
-    step = max(1, _TILE_ELEMENTS // rows)
-    for start in range(0, width, step):
-        tile = columns[start : start + step]
-        tile[:] = values[:, start : start + step].T
-        tile.sort(axis=1)
-    return torch.from_numpy(columns).T
+        return torch.from_numpy(_sort_by_network(block.numpy()))
+    # NumPy's vectorised sort needs each column contiguous. Torch transposes five times as fast as
+    # NumPy does, but only from a contiguous tensor.
+    columns = block.new_empty(width, rows)
+    columns.copy_(block.contiguous().T).numpy().sort(axis=1)
+    return columns.T
 
 
 def _sort_by_network(values: np.ndarray) -> np.ndarray:
