@@ -1,0 +1,1 @@
+"""Learning from CSV and Parquet files, with no code."""
