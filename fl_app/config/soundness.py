@@ -18,6 +18,7 @@ def check(config: RunConfig) -> None:
         raise ConfigError(
             f"train.optimizer = {train.optimizer}: scaffold's correction is defined for sgd only"
         )
+    _check_task(config)
     if config.private:
         _check_private(config)
         return
@@ -25,6 +26,17 @@ def check(config: RunConfig) -> None:
         raise ConfigError(
             f"privacy.{key} = {value}: it protects nothing while privacy.mode is none; "
             "set privacy.mode to central, local or record"
+        )
+
+
+def _check_task(config: RunConfig) -> None:
+    task = config.task.model_dump(by_alias=True)
+    for_tables = ("label", "site", "schema", "test-data")
+    unused = {"digits": ("data", *for_tables), "fashion-mnist": for_tables}
+    for key in filter(task.get, unused.get(task["name"], ())):
+        raise ConfigError(
+            f"task.{key} = {task[key]}: task.name is {task['name']}, which would ignore it; "
+            "set task.name = table, or name your own task"
         )
 
 

@@ -17,6 +17,8 @@ _PAIR = re.compile(
     (?:\s+|$)""",
     re.VERBOSE,
 )
+# Text pasted from a web page has no-break spaces here, which TOML does not take for spaces.
+_UP_TO_A_VALUE = re.compile(r"^[\w. \t\xa0-]*(=[ \t\xa0]*)?", re.MULTILINE)
 
 
 def read_settings(sources: Iterable[str]) -> Settings:
@@ -38,13 +40,19 @@ def read_file(path: Path) -> Settings:
 def read_toml(path: Path, hint: str) -> dict[str, Any]:
     """The table in a TOML file. The hint ends the message about a file that is not there."""
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        table = tomllib.loads(_UP_TO_A_VALUE.sub(lambda part: part[0].replace("\xa0", " "), text))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}; {hint}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = f": {text.split(chr(10))[int(place[1]) - 1]!a:.200}" if place else ""
+        raise ConfigError(f"{path}: not valid TOML: {error}{line}") from None
+    if not text.strip():
+        raise ConfigError(f"{path}: the file is empty")
+    return table
 
 
 def flatten(table: Mapping[str, object], prefix: str = "") -> Settings:
