@@ -1,0 +1,1 @@
+"""The server: Flower's SuperLink behind one public port, and the ServerApp beside it."""

@@ -1,0 +1,1 @@
+"""Clients that are reached by Flower messages: the server's side and the client's."""
