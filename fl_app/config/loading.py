@@ -11,12 +11,12 @@ from pydantic.fields import FieldInfo
 
 from fl_app.config import soundness
 from fl_app.config.schema import RunConfig, Section, is_user_code
+from fl_app.config.sources import PATH_KEYS as PATH_KEYS
 from fl_app.config.sources import Scalar, Settings, flatten
 from fl_app.errors import ConfigError
 
 CODE_KEYS = ("task.name", "task.model", "strategy.name")
 """The keys that may name a user's file, as `file.py:name`."""
-PATH_KEYS = ("task.data", "task.schema", "task.test-data")
 
 _PLAINER = {
     "Input should be": "must be",

@@ -1,15 +1,19 @@
 """Reading `--run-config`: `key=value` text and TOML files, as flat dotted settings."""
 
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fl_app.config.schema import is_user_code
 from fl_app.errors import ConfigError
 
 Scalar = bool | int | float | str
 Settings = dict[str, Scalar]
+
+PATH_KEYS = ("task.data", "task.schema", "task.test-data")
 
 # A bare value may be empty, so it must not swallow the next pair.
 _PAIR = re.compile(
@@ -28,7 +32,18 @@ def read_settings(sources: Iterable[str]) -> Settings:
         is_file = source.strip() and ("=" not in source or source.endswith(".toml"))
         if is_file and "=" in source:
             is_file = Path(source).expanduser().is_file()
-        settings |= read_file(Path(source).expanduser()) if is_file else _read_pairs(source)
+        settings |= _read_beside(Path(source).expanduser()) if is_file else _read_pairs(source)
+    return settings
+
+
+def _read_beside(path: Path) -> Settings:
+    """A file's settings, in which a path to something that lies beside it means that thing."""
+    settings = read_file(path)
+    for key, value in settings.items():
+        if isinstance(value, str) and value and (key in PATH_KEYS or is_user_code(value)):
+            target = value if key in PATH_KEYS else value.rpartition(":")[0]
+            if os.path.lexists(path.parent / target):
+                settings[key] = str(path.parent / value)
     return settings
 
 
