@@ -21,6 +21,8 @@ FEW = 20
 
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid)$|^id[\W_]|^(index|unnamed: 0)$)|[a-z](Id|ID)$")
 _DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\p{L}{3,})[-/. ]\d{2,4})\b|^\d{4}-.*T\d"
+_DATE_NAME = re.compile(r"(?i)(^|[\W_])date$|^date([\W_]of[\W_])")
+_DATES = "it holds dates; to use it, turn it into a number such as an age"
 _QUANTITY = r"^[-+(]?\p{Sc}?\s?\d[\d.,\s]*[\p{L}\p{Sc}%°/²³)-]*$"
 
 log = logging.getLogger(__name__)
@@ -73,6 +75,8 @@ def _feature(tables: Sequence[Table], name: str) -> Column | str:
     if _IDENTIFIER.search(name):
         return "its name says that it is an identifier"
     if _holds_numbers(tables, name):
+        if _DATE_NAME.search(name):
+            return _DATES
         steps = np.concatenate([np.diff(table.numbers(name)) for table in tables])
         if len(steps) > FEW and (steps == 1).all():
             return "it numbers the rows"
@@ -80,8 +84,10 @@ def _feature(tables: Sequence[Table], name: str) -> Column | str:
     counts = _categories(tables, name)
     if not counts:
         return "it has no values"
+    if max(counts.values()) == sum(map(len, tables)):
+        return "every row has the same value"
     if _mostly(counts, _DATE):
-        return "it holds dates; to use it, turn it into a number such as an age"
+        return _DATES
     if _are_quantities(counts):
         return "its numbers have units; to use it, save bare numbers"
     if len(counts) > min(counts.total() - 1, max(FEW, counts.total() // 2)) > 3:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def category_key(text: str, number: float) -> str | float:
     """What two spellings of one category share."""
     exact = abs(number) < 2**53  # Longer codes differ in digits that a float does not hold.
-    return float(number) if exact else folded(text)
+    return float(number) if exact else folded(text).removesuffix(".")
 
 
 def plain_spelling(text: str, number: float) -> str:

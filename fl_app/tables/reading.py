@@ -111,14 +111,14 @@ def _find_header(path: Path, file: TextIO, expected: Collection[str]) -> tuple[i
 def _rows(
     path: Path, file: TextIO, header_line: int, separator: str, width: int, lines: "array[int]"
 ) -> Iterator[list[str]]:
-    """The rows below the header that are not blank. Each one's line is appended to `lines`."""
+    """The rows below the header that are not blank or ruled. Each one's line is appended to `lines`."""
     file.seek(0)
     below = itertools.islice(file, header_line, None)
     reader = csv.reader(below, delimiter=separator, skipinitialspace=True, strict=True)
     line, padded_width = header_line + 1, 0
     try:
         for row in reader:
-            if "".join(row).strip():
+            if "".join(row).replace("-", "").strip():
                 if len(row) != width:
                     # Empty cells at the end are harmless if every such row has as many.
                     padded_width = padded_width or len(row)

@@ -56,7 +56,7 @@ class Column(_Part):
 class Schema(_Part):
     """How rows become a model's inputs and targets. The inputs follow the order of `columns`."""
 
-    format: Literal[1]
+    format: Literal[1, "1"]
     label: str
     columns: dict[str, Column]
     """The label's column and those that the model sees. A file may have more."""

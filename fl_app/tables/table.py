@@ -29,7 +29,7 @@ class TableError(UserError):
 
 def folded(text: str) -> str:
     """A name without the differences of case, spacing and Unicode form that people do not see."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 @dataclass(frozen=True)
