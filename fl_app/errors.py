@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class UserError(Exception):
-    """Something that the user can mend. The message names the thing, the cause and the next step."""
+    """Something the user can mend. The message names the thing, the cause and the next step."""
 
 
 class ConfigError(UserError):

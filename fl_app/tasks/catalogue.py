@@ -7,9 +7,11 @@ from fl_app import user_code
 from fl_app.config import RunConfig
 from fl_app.config.schema import is_user_code
 from fl_app.errors import ConfigError
+from fl_app.privacy import soundness
 from fl_app.tasks.images import Digits, FashionMnist
 from fl_app.tasks.task import Task
 from strategies import randomness
+from strategies.layout import Layout
 
 
 def build_task(config: RunConfig) -> Task:
@@ -40,4 +42,10 @@ def build_model(task: Task) -> nn.Module:
         raise ConfigError(f"task.model = {name}: returned {type(model).__name__}, not a module")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError(f"task.model = {name}: the model has no parameter to train")
+    soundness.check(task, model)
     return model
+
+
+def layout_of(model: nn.Module, config: RunConfig) -> Layout:
+    """What travels each round. Under privacy that is no buffer, since noise would wreck it."""
+    return Layout.of_module(model, buffers=not config.private)

@@ -41,6 +41,8 @@ class Task(ABC):
 
     classes: Sequence[str] | None = None
     """The names of the labels, if targets are class numbers."""
+    example_bytes: int | None = None
+    """The size of one raw example, for the report. By default, that of its tensors."""
 
     def __init__(self, config: RunConfig) -> None:
         self.config = config

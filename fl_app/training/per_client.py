@@ -1,6 +1,6 @@
 """The reference trainer: one client after another, with torch's own optimisers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,14 @@ class PerClientTrainer:
 
     width = 1
 
-    def __init__(self, task: Task, model: nn.Module, layout: Layout) -> None:
-        self.task, self.model, self.layout = task, model, layout
+    def __init__(
+        self,
+        task: Task,
+        model: nn.Module,
+        layout: Layout,
+        explain: Callable[[BaseException], str] = describe,
+    ) -> None:
+        self.task, self.model, self.layout, self.explain = task, model, layout, explain
         self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
         # Buffers that do not travel must not carry one client's data to the next.
         travelling = {entry.name for entry in layout.entries}
@@ -39,7 +45,7 @@ class PerClientTrainer:
             try:
                 loss = self._steps(job, self._optimizer(weights, job))
             except Exception as error:  # The user's model or data: one client's failure.
-                yield Rejection(job.name, f"error: {describe(error)}")
+                yield Rejection(job.name, f"error: {self.explain(error)}")
                 continue
             update = torch.empty(1, self.layout.size, dtype=self.layout.dtype, device=device)
             self.layout.subtract(self.layout.tensors(self.model), weights, out=update[0])

@@ -1,0 +1,77 @@
+"""Where virtual clients run: on Ray actors, or in this process."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from fl_app.errors import ConfigError
+from fl_app.tasks.task import Task
+from simulation.worker import Worker
+
+Shared = TypeVar("Shared")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Backend(Protocol):
+    """Workers that serve one run after another."""
+
+    def prepare(self, task: Task, state: Path) -> None:
+        """Give the workers a new run's loaded task, and its folder for clients' state."""
+
+    def map(
+        self,
+        method: Callable[[Worker, Shared, Item], Result],
+        shared: Shared,
+        items: Sequence[Item],
+    ) -> Iterator[Result]:
+        """`method(worker, shared, item)` for each item on any worker, in the items' order."""
+
+
+class Inline:
+    """One worker, in this process."""
+
+    def prepare(self, task: Task, state: Path) -> None:
+        self._worker = Worker(task, state)
+
+    def map(
+        self,
+        method: Callable[[Worker, Shared, Item], Result],
+        shared: Shared,
+        items: Sequence[Item],
+    ) -> Iterator[Result]:
+        return (method(self._worker, shared, item) for item in items)
+
+
+@contextmanager
+def open_backend(
+    name: str | None = None, backend_config: Mapping[str, Any] | None = None
+) -> Iterator[Backend]:
+    """`ray` or `inline`. By default Ray, unless this machine has one GPU and no cluster is named.
+
+    Args:
+        backend_config: Flower's `init_args` for Ray, and `client_resources` for each worker.
+    """
+    options = dict(backend_config or {})
+    if name not in (None, "ray", "inline"):
+        raise ConfigError(f"backend = {name!r}: must be ray or inline")
+    for key, value in options.items():
+        if key not in ("init_args", "client_resources") or not isinstance(value, Mapping):
+            raise ConfigError(
+                f"backend-config: {key!r} is not the object init_args or client_resources"
+            )
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # More fight the workers for the cores, and change the bits of sums.
+    try:
+        if name == "inline" or (name is None and not options and torch.cuda.device_count() == 1):
+            yield Inline()
+            return
+        from simulation.ray_backend import ray_backend  # The inline back end works without Ray.
+
+        with ray_backend(options.get("init_args", {}), options.get("client_resources", {})) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(threads)

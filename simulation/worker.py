@@ -1,0 +1,135 @@
+"""The virtual clients of one process. Every worker can play any of them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fl_app.errors import UserError
+from fl_app.evaluation import Scores, score
+from fl_app.federation import Assignment, ClientScores
+from fl_app.participant import Participant
+from fl_app.tasks.examples import size_of, subset, take, to_model
+from fl_app.tasks.task import Client, ClientData, Task, forward
+from fl_app.training.jobs import Job, Trainer
+from simulation import attacks
+from simulation.cohort import choose_trainer
+from simulation.patience import blamed
+from strategies import randomness
+from strategies.intake import Intake, Tally
+from strategies.layout import Weights
+
+_MOST_CANDIDATES = 100
+
+
+class Worker(Participant):
+    """A participant with cohort training and simulated trouble.
+
+    A back end calls the methods that start with `do_`, each with what a round's calls share and
+    one piece of the work. Clients are given by their positions.
+    """
+
+    durable = False
+
+    def __init__(self, task: Task, state: Path) -> None:
+        if task.config.strategy.name == "scaffold" and not state.parent.is_dir():
+            raise UserError(f"scaffold keeps its state in {state}, which every Ray node must share")
+        super().__init__(task, state)
+        self._names, config = task.clients(), self.config
+        self._attackers = attacks.attackers(config, len(self._names))
+        self._empty = attacks.chosen("empty", config.attack.empty, len(self._names), config.seed)
+
+    @functools.cached_property
+    def trainer(self) -> Trainer:
+        return self._choice[0]
+
+    def do_describe(self, _: None, __: None) -> tuple[int, str]:
+        """How many clients the trainer likes at once, and which it is and why."""
+        with blamed("choosing a trainer", self.config.round_timeout):
+            return self.trainer.width, self._choice[1]
+
+    def do_train(self, shared: tuple[Assignment, Intake], chunk: Sequence[int]) -> Tally:
+        """Train some clients, and reduce their updates as far as the rule allows."""
+        (assignment, intake), clients = shared, [self._client(index) for index in chunk]
+        hostile = {self._names[index] for index in chunk if self._attackers[index]}
+        with blamed("training", self.config.round_timeout * len(chunk)):
+            results = self.train(assignment, clients)
+            if hostile:
+                results = attacks.tampered(self.config, assignment.round, results, hostile)
+            return intake.take_all(results)
+
+    def do_test(self, weights: Weights, rows: range) -> Scores | None:
+        """Scores on a part of the server's test set."""
+        assert self._server_data is not None
+        with blamed("evaluation", self.config.round_timeout):
+            self.layout.load(self.model, weights)
+            return score(self.task, self.model, subset(self._server_data, np.array(rows)))
+
+    def do_evaluate(self, weights: Weights, chunk: Sequence[int]) -> list[ClientScores]:
+        """Some clients' scores on their own held-out examples. One that fails has none."""
+        with blamed("evaluation", self.config.round_timeout * len(chunk)):
+            return self.evaluate(weights, list(filter(self._readable, map(self._client, chunk))))
+
+    def do_size(self, _: None, index: int) -> int:
+        """A client's number of training examples."""
+        with blamed(f"reading the data of {self._names[index]}", self.config.round_timeout):
+            return self.size(self._client(index))
+
+    def job(self, assignment: Assignment, client: Client) -> Job | None:
+        job, chance = super().job(assignment, client), self.config.attack.stragglers
+        if job is None or not chance or randomness.uniform("straggles", *job.key) >= chance:
+            return job
+        steps = math.ceil(len(job.batches) * (1 - randomness.uniform("steps", *job.key)))
+        return replace(job, batches=job.batches[:steps])
+
+    def _read(self, client: Client) -> ClientData:
+        data = super()._read(client)
+        if self._empty[client.index]:
+            return ClientData(subset(data.train, np.arange(0)))
+        flips = self.config.attack.name == "label-flip" and self._attackers[client.index]
+        if flips and size_of(data.train):
+            return replace(data, train=attacks.with_labels_flipped(data.train, self._classes(data)))
+        return data
+
+    @torch.no_grad()
+    def _classes(self, data: ClientData) -> int:
+        if self.task.classes:
+            return len(self.task.classes)
+        inputs, target = to_model(take(data.train, np.arange(1)), next(self.model.parameters()))
+        return 0 if target.is_floating_point() else int(forward(self.model.eval(), inputs).shape[1])
+
+    @functools.cached_property
+    def _server_data(self) -> torch.utils.data.Dataset[object] | None:
+        return self.task.server_data()
+
+    @functools.cached_property
+    def _choice(self) -> tuple[Trainer, str]:
+        """The same in every worker, since it follows from the model and one fixed client."""
+        reference = Participant.trainer.func(self)
+        if self.config.privacy.mode == "record":
+            return reference, "per-client trainer with DP-SGD, as privacy.mode = record needs"
+        control = torch.zeros(self.layout.trained, dtype=self.layout.dtype)
+        assignment, best = Assignment(0, {}, control), None
+        for client in map(self._client, range(min(len(self._names), _MOST_CANDIDATES))):
+            job = self._readable(client) and Participant.job(self, assignment, client)
+            if job and (best is None or job.count > best.count):
+                best = job
+            if best and best.count >= self.config.train.batch_size:
+                break
+        if best is None:
+            return reference, "per-client trainer, since the first clients have no examples"
+        return choose_trainer(self.task, self.model, self.layout, best)
+
+    def _readable(self, client: Client) -> bool:
+        try:
+            self.data(client)
+        except Exception:  # Training reports this client's failure, with its cause.
+            return False
+        return True
+
+    def _client(self, index: int) -> Client:
+        return Client(self._names[index], index, len(self._names))
