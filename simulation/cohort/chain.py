@@ -16,7 +16,7 @@ from strategies.layout import Layout, Weights
 from strategies.matrix import Matrix
 
 # A step of this many examples hides Python's overhead, and its activations still fit the cache.
-_EXAMPLES = 320
+_EXAMPLES = 512
 _CLIENTS = 25
 _PARAMETERS = 1 << 24
 _IGNORED = -100

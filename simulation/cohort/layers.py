@@ -14,7 +14,7 @@ from torch import Tensor
 from simulation.cohort import dropout
 from simulation.cohort.descent import Descent
 from simulation.cohort.lineup import Lineup
-from simulation.cohort.parameters import Copies, Factors
+from simulation.cohort.parameters import Copies, Factors, Mixed, cheapest
 from strategies.layout import Weights
 
 Backward = Callable[[Tensor, bool], Tensor]
@@ -32,7 +32,7 @@ class Group:
     frozen: Weights
     corrections: Weights
     step: int = 0
-    changes: dict[str, Copies | Factors] = field(default_factory=dict)
+    changes: dict[str, Copies | Factors | Mixed] = field(default_factory=dict)
 
     def copies(self, name: str, arrange: Callable[[Tensor], Tensor] = Tensor.contiguous) -> Copies:
         """The clients' copies of a parameter, laid out in memory by `arrange`."""
@@ -46,12 +46,11 @@ class Group:
         assert isinstance(copies, Copies)
         return copies
 
-    def matrix(self, name: str) -> Copies | Factors:
+    def matrix(self, name: str) -> Copies | Factors | Mixed:
         """The clients' versions of a weight matrix, in the cheaper form."""
-        if self.step == 0 and name in self.weights:
+        if self.step == 0 and name in self.weights and self.descent.linear and not self.corrections:
             origin = self.weights[name].contiguous()
-            if Factors.suit(origin, self.lineup, self.descent):
-                self.changes[name] = Factors(origin, self.lineup, self.descent)
+            self.changes[name] = cheapest(origin, self.lineup, self.descent)
         return self.changes.get(name) or self.copies(name)
 
 

@@ -1,13 +1,14 @@
 """A group's copies of one parameter, held whole or as the factors of their change."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fl_app.tasks.examples import Rows
 from simulation.cohort.descent import Descent
 from simulation.cohort.lineup import Lineup
 from simulation.cohort.products import is_large, product
@@ -82,9 +83,9 @@ class Factors:
     is one large product with the `origin` that the group shares.
     """
 
-    def __init__(self, origin: Tensor, lineup: Lineup, descent: Descent) -> None:
-        self.origin, self.steps, self.step = origin, lineup.steps, 0
-        widths = lineup.sizes.max(1)
+    def __init__(self, origin: Tensor, steps: Rows, widths: Rows, descent: Descent) -> None:
+        """`steps` has each client's number of steps, and `widths` each step's padded batch size."""
+        self.origin, self.steps, self.step, widths = origin, steps, 0, widths[: steps[0]]
         self.ends = np.concatenate([[0], widths.cumsum()])
         mix = _mix(descent, len(widths))
         self.kept = mix[:, 0]
@@ -92,12 +93,6 @@ class Factors:
         self.errors, self.inputs = (
             origin.new_empty(len(self.steps), self.ends[-1], width) for width in origin.shape
         )
-
-    @staticmethod
-    def suit(origin: Tensor, lineup: Lineup, descent: Descent) -> bool:
-        """Whether factors can stand for this matrix, and are smaller than copies."""
-        smaller = lineup.sizes.max(1).sum() * sum(origin.shape) <= origin.numel()
-        return bool(smaller) and descent.linear and lineup.corrections is None
 
     def times(self, inputs: Tensor) -> Tensor:
         return self._product(inputs, self.origin.T, self.inputs, self.errors)
@@ -134,6 +129,49 @@ class Factors:
             errors, inputs = errors.index_select(0, rows), inputs.index_select(0, rows)
         shrunk = float((self.kept[self.steps] - 1) @ weights.double())
         return product(errors.T, inputs).add_(self.origin, alpha=shrunk)
+
+
+class Mixed:
+    """A weight matrix held as copies for a group's large clients, and as factors for the rest."""
+
+    def __init__(self, copies: Copies, factors: Factors) -> None:
+        self.copies, self.factors, self.cut = copies, factors, len(copies.value)
+
+    def times(self, inputs: Tensor) -> Tensor:
+        return self._joined(inputs, self.copies.times, self.factors.times)
+
+    def back(self, errors: Tensor) -> Tensor:
+        return self._joined(errors, self.copies.back, self.factors.back)
+
+    def _joined(self, batch: Tensor, *parts: Callable[[Tensor], Tensor]) -> Tensor:
+        large, small = parts[0](batch[: self.cut]), batch[self.cut :]
+        return torch.cat([large, parts[1](small)]) if len(small) else large
+
+    def learn(self, errors: Tensor, inputs: Tensor) -> None:
+        self.copies.learn(errors[: self.cut], inputs[: self.cut])
+        if len(errors) > self.cut:
+            self.factors.learn(errors[self.cut :], inputs[self.cut :])
+
+    def write(self, out: Tensor) -> None:
+        self.copies.write(out[: self.cut])
+        self.factors.write(out[self.cut :])
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        large, small = weights[: self.cut], weights[self.cut :]
+        return self.copies.weighted_sum(large) + self.factors.weighted_sum(small)
+
+
+def cheapest(origin: Tensor, lineup: Lineup, descent: Descent) -> Copies | Factors | Mixed:
+    """The form in which to hold a group's versions of a matrix, if its steps are linear."""
+    # Factors cost the square of a client's examples. A copy costs a pass over the matrix in each
+    # step, which a large batch pays for.
+    widths = lineup.sizes.max(1)
+    sizes = widths.cumsum()[lineup.steps - 1] * sum(origin.shape) / origin.numel()
+    large = int((sizes > min(2, 40 / widths[0])).sum())
+    if large == len(sizes):
+        return Copies(origin, large, descent, None)
+    factors = Factors(origin, lineup.steps[large:], widths, descent)
+    return Mixed(Copies(origin, large, descent, None), factors) if large else factors
 
 
 @functools.lru_cache(64)

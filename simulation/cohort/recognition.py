@@ -91,7 +91,9 @@ class _Recorder(TorchFunctionMode):
         elif func in _RELUS:
             self.layers.append(Relu())
         elif func in _RESHAPES and result.dtype is self.current.dtype:
-            self.layers.append(Reshape(tuple(result.shape[1:])))
+            # Ahead of a rectifier, which is fast only if its values and errors lie alike in memory.
+            place = len(self.layers) - (self.layers[-1:] == [Relu()])
+            self.layers.insert(place, Reshape(tuple(result.shape[1:])))
         elif func in dropout.FUNCTIONS:
             if kwargs["training"] and kwargs["p"]:
                 site = sum(isinstance(layer, Dropout) for layer in self.layers)

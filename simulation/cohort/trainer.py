@@ -1,6 +1,7 @@
 """The cohort trainer: it groups jobs and hands each group to an engine."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -43,6 +44,7 @@ class CohortTrainer:
         waiting = sorted(jobs, key=lambda job: (-len(job.batches), -len(job.batches[0])))
         while waiting:
             width = self.engine.width(len(waiting[0].batches[0]))
+            width = math.ceil(len(waiting) / math.ceil(len(waiting) / width))  # Even groups.
             group, waiting = waiting[:width], waiting[width:]
             try:
                 matrix, totals = self.engine.train(weights, Lineup(group, self.like))

@@ -12,6 +12,7 @@ from fl_app.training.per_client import PerClientTrainer
 from simulation.cohort.chain import Chain
 from simulation.cohort.choice import checked_engine
 from simulation.cohort.dropout import KeyedDropout, seeds
+from simulation.cohort.parameters import Mixed
 from simulation.cohort.trainer import CohortTrainer
 from simulation.cohort.vectorised import Vectorised
 from tests.simulation.cohort.rig import CHAINS, OTHERS, Functional, Given, Rig, examples
@@ -61,6 +62,14 @@ def test_products_large_enough_for_onednn(settings):
     settings = {"train.batch-size": 30, **settings}
     rig = Rig(wide, (400,), settings, dtype=torch.float32, sizes=(40, 30, 28))
     rig.check(batched(rig, Chain), tolerance=1e-4)
+
+
+def test_large_and_small_clients_in_one_group():
+    rig = Rig(*CHAINS["mlp"], {"train.epochs": 8, **OPTIMISERS["all three"]})
+    trainer = batched(rig, Chain)
+    (updates,) = trainer.train(rig.weights, rig.jobs)
+    assert isinstance(updates.matrix.changes["1.weight"], Mixed)
+    rig.check(trainer)
 
 
 @pytest.mark.parametrize("name", ["lenet", "odd convolutions"])
