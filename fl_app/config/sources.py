@@ -87,7 +87,7 @@ def flatten(table: Mapping[str, object], prefix: str = "") -> Settings:
 
 def parse_value(text: str) -> Scalar:
     """A bare word as the number or boolean that it spells, or else as itself."""
-    if not re.fullmatch(r"[\w.+-]+", text):
+    if not re.fullmatch(r"[\w.+-]+", text) or text == "nan":  # That one names an attack.
         return text
     try:
         value = tomllib.loads(f"value = {text}")["value"]
