@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import torch
 from flwr.app import Message, RecordDict
 
 from deploy import children
@@ -69,6 +70,8 @@ class Session:
 def main() -> None:
     """Serve the agent, which is the parent process."""
     agent = children.connect_to_parent()
+    # Torch imports for seconds at its first step, which must not fall on a round's clock.
+    torch.optim.SGD([torch.zeros(1)]).step()
     session = Session(Kit.read(Path(sys.argv[2])), DeviceState(Path(sys.argv[3])))
     while True:
         session.handle(agent.recv())
