@@ -1,0 +1,198 @@
+"""A comparison folder: its plan, and the results of its runs gathered by cell."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+
+from pydantic import ConfigDict
+
+from fl_app.config import Settings
+from fl_app.errors import UserError, describe
+from fl_app.records import Record, Summary
+from fl_app.report.wording import counted
+from fl_app.run_folder import StoredRun, read_run
+
+PLAN = "comparison.json"
+FORMAT = 1
+
+
+class Variant(Record):
+    """One value of an axis: a single setting, or a file of several."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    label: str
+    settings: Settings
+
+
+class Axis(Record):
+    """One `--vary`."""
+
+    name: str
+    variants: list[Variant]
+
+
+class Cell(Record):
+    """One variant of each axis."""
+
+    labels: list[str]
+    runs: list[str] = []
+    """A run folder for each seed, relative to the comparison's."""
+    refused: str | None = None
+
+
+class Plan(Record):
+    """`comparison.json`."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    format: int = FORMAT
+    base: Settings
+    root: Path
+    """The folder that relative paths in the settings start from."""
+    axes: list[Axis]
+    seeds: int
+    cells: list[Cell]
+    failures: dict[str, str] = {}
+    """Why each run failed, of those whose last attempt did."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A mean over seeds, and their sample standard deviation if there are several."""
+
+    mean: float
+    deviation: float | None
+
+
+@dataclass(frozen=True)
+class CellResult:
+    """What came of a cell."""
+
+    labels: Sequence[str]
+    runs: Sequence[StoredRun]
+    """Those that ended and learned. Only these are averaged."""
+    status: str
+    """`ok`, `partial`, `refused`, `failed` or `not run`."""
+    remarks: Sequence[str]
+    """Why runs are missing or rounds were skipped."""
+
+    @property
+    def summaries(self) -> list[Summary]:
+        return [run.summary for run in self.runs if run.summary]
+
+    @property
+    def notes(self) -> list[str]:
+        """What every reader of the runs' results must be told."""
+        return list(dict.fromkeys(note for summary in self.summaries for note in summary.notes))
+
+    @property
+    def epsilon(self) -> float | None:
+        """The most that any one of the runs spent."""
+        return max((s.epsilon for s in self.summaries if s.epsilon is not None), default=None)
+
+    def spread(self, field: str) -> Spread | None:
+        """A summary's field or a task's metric over the seeds, or None unless each has it."""
+        values = [
+            getattr(s, field, None) if field in Summary.model_fields else s.metrics.get(field)
+            for s in self.summaries
+        ]
+        known = [value for value in values if value is not None]
+        if not known or len(known) < len(values):
+            return None
+        return Spread(fmean(known), stdev(known) if len(known) > 1 else None)
+
+
+@dataclass(frozen=True)
+class Results:
+    """A comparison as far as it has come."""
+
+    plan: Plan
+    cells: Sequence[CellResult]
+    privacy_notes: Sequence[str]
+    """What the runs give away together."""
+
+    @property
+    def score(self) -> str:
+        """The field that cells are judged by."""
+        return "accuracy" if any(cell.spread("accuracy") for cell in self.cells) else "loss"
+
+
+def ended(summary: Summary | None) -> bool:
+    """Whether a run has nothing left to do."""
+    return summary is not None and summary.status in ("finished", "budget spent")
+
+
+def read_plan(folder: Path) -> Plan:
+    """The plan of a comparison folder."""
+    path = folder / PLAN
+    if not path.is_file():
+        raise UserError(f"{folder}: not a comparison folder, since it has no {PLAN}")
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] == FORMAT:
+            return Plan.model_validate(stored)
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"{path}: damaged; delete it and repeat the command") from None
+    raise UserError(f"{path}: format {stored['format']}, and this fl-app reads format {FORMAT}")
+
+
+def read_results(folder: Path) -> Results:
+    """Gather whatever the runs have written. A run that cannot be read counts as failed."""
+    plan = read_plan(folder)
+    runs, failures = {}, dict(plan.failures)
+    for name in dict.fromkeys(name for cell in plan.cells for name in cell.runs):
+        try:
+            if (folder / name).exists():
+                runs[name] = read_run(folder / name)
+        except UserError as error:
+            failures.setdefault(name, describe(error))
+    cells = [_result(cell, runs, failures) for cell in plan.cells]
+    return Results(plan, cells, list(_privacy_notes(list(runs.values()))))
+
+
+def _result(cell: Cell, runs: dict[str, StoredRun], failures: dict[str, str]) -> CellResult:
+    if cell.refused:
+        return CellResult(cell.labels, [], "refused", [cell.refused])
+    good, problems, skipped = [], [], []
+    for name in cell.runs:
+        run = runs.get(name)
+        if run and run.summary and ended(run.summary):
+            if run.summary.learned:
+                good.append(run)
+                skipped += [record.skipped for record in run.records if record.skipped]
+            else:
+                cause = run.summary.last_skip or run.summary.status
+                problems.append(f"nothing was learned: {cause}")
+        elif name in failures:
+            problems.append(failures[name])
+    remarks = list(dict.fromkeys(problems))
+    if skipped:
+        remarks.append(f"{counted(len(skipped), 'round')} skipped in all: {skipped[-1]}")
+    if not good:
+        return CellResult(cell.labels, [], "failed" if problems else "not run", remarks)
+    if len(good) < len(cell.runs):
+        remarks.insert(0, f"only {len(good)} of {len(cell.runs)} seeds gave a result")
+    return CellResult(
+        cell.labels, good, "ok" if len(good) == len(cell.runs) else "partial", remarks
+    )
+
+
+def _privacy_notes(runs: Sequence[StoredRun]) -> Iterator[str]:
+    spent: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for run in runs:  # Also those that failed: what they released is released.
+        last = run.summary or (run.records[-1] if run.records else None)
+        if last and last.epsilon and not run.config.privacy.reproducible_noise:
+            spent[run.config.privacy.mode].append((last.epsilon, run.config.privacy.delta))
+    for mode, pairs in spent.items():
+        if len(pairs) > 1:
+            epsilon, delta = map(sum, zip(*pairs, strict=True))
+            yield (
+                f"Private runs on the same data add up: these {len(pairs)} in mode {mode} spend "
+                f"at most ε = {epsilon:.4g} at δ = {delta:.2g} together."
+            )
+    if spent and any(not r.config.private or r.config.privacy.reproducible_noise for r in runs):
+        yield "Other runs here used the same data with no guarantee, so the whole has none."

@@ -1,0 +1,1 @@
+"""A grid of runs that differ in a few settings, and one report of them all."""

@@ -1,0 +1,87 @@
+"""Running a grid: each run that has not ended yet, then the CSV and the report."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from fl_app.config import RunConfig
+from fl_app.errors import UserError
+from fl_app.report import comparison_tables, write_report
+from fl_app.report.comparison import PLAN, Plan, Results, ended, read_plan, read_results
+from fl_app.run_folder import held, read_run
+from fl_app.storage import PARTIAL, write_whole
+
+
+def run_grid(
+    folder: Path,
+    plan: Plan,
+    configs: Mapping[str, RunConfig],
+    *,
+    replace: bool,
+    backend: str | None,
+    backend_config: Mapping[str, Any],
+    on_run: Callable[[str, str | None], None],
+) -> Results:
+    """Carry a comparison on from wherever its folder stands. Runs that failed are tried again.
+
+    Args:
+        replace: whether the folder may hold another plan, whose runs are then reused.
+        on_run: called with each run's name and its failure, if any, as it ends.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with held(folder):
+        if not replace:
+            _check_free(folder, plan)
+        failures: dict[str, str] = {}
+        _save(folder, plan, failures)
+        pending = {}
+        for name, config in configs.items():
+            if _has_ended(folder / name):
+                on_run(name, None)
+            else:
+                pending[name] = config
+        try:
+            with closing(_outcomes(folder, pending, backend, backend_config)) as outcomes:
+                for name, failure in outcomes:
+                    if failure:
+                        failures[name] = failure
+                        _save(folder, plan, failures)
+                    on_run(name, failure)
+        finally:
+            results = read_results(folder)
+            # With the mark, spreadsheets read the file as UTF-8.
+            table = comparison_tables.to_csv(results).encode("utf-8-sig")
+            write_whole(folder / comparison_tables.CSV, table)
+            write_report(folder)
+    return results
+
+
+def _outcomes(folder, pending, backend, backend_config):
+    if not pending:
+        return
+    from simulation.compare.scheduling import outcomes  # Torch is slow to import.
+
+    yield from outcomes(folder, pending, backend, backend_config)
+
+
+def _check_free(folder: Path, plan: Plan) -> None:
+    if not (folder / PLAN).exists():
+        if any(not file.name.endswith(PARTIAL) for file in folder.iterdir()):
+            raise UserError(f"{folder} is not empty, and holds no comparison; choose another --out")
+    elif read_plan(folder).cells != plan.cells:
+        raise UserError(
+            f"{folder} holds another comparison; choose another --out, or give --resume in its "
+            "place to change that grid and keep its runs"
+        )
+
+
+def _save(folder: Path, plan: Plan, failures: dict[str, str]) -> None:
+    stored = plan.model_copy(update={"failures": failures})
+    write_whole(folder / PLAN, stored.model_dump_json(indent=2) + "\n")
+
+
+def _has_ended(path: Path) -> bool:
+    with suppress(UserError):  # Trying to resume it will tell what is wrong.
+        return ended(read_run(path).summary)
+    return False
