@@ -93,15 +93,13 @@ def _by_round(records: Sequence[RoundRecord], field: str) -> charts.Points:
 
 
 def _scores(run: StoredRun) -> Iterator[Section]:
-    records, source = run.records, run.summary and run.summary.evaluated_on
-    data = {"server": "the server's test set", "clients": "the clients' held-out examples"}
-    name = data.get(source or "", "held-out examples")
+    records = run.records
+    on_server = any(record.evaluated_on == "server" for record in records)
+    name = "the server's test set" if on_server else "the clients' held-out examples"
     text = f"Of the global model, on {name}."
     if run.config.private:
-        text += " The test set is outside the privacy guarantee: these scores are exact."
-    pooled = [(r.round, r.federated) for r in records if r.federated and source == "server"]
+        text += " That data is outside the privacy guarantee: these scores are exact."
     accuracy = [(name, _by_round(records, "accuracy"))]
-    accuracy.append((data["clients"], [(at, scores.accuracy) for at, scores in pooled[:-1]]))
     yield Section("Accuracy", text, charts.lines(accuracy, percent=True))
     losses = [(name, _by_round(records, "loss"))]
     losses.append(("the clients' training batches", _by_round(records, "train_loss")))
@@ -143,7 +141,7 @@ def _traffic(run: StoredRun) -> Section | None:
 
 
 def _drift(records: Sequence[RoundRecord]) -> Iterator[Section]:
-    text = "How far clients' models move from the global one in a round. Unlike data keeps it high."
+    text = "How far a client's model moves from the global one in a round of training."
     yield Section("Client drift", text, charts.lines([("median", _by_round(records, "drift"))]))
 
 

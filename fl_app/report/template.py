@@ -24,7 +24,8 @@ main { display: grid; gap: 1rem;
 section, dl div { background: #fff; border: 1px solid #dde1e7; border-radius: 8px }
 section { min-width: 0; padding: 1rem }
 .wide { grid-column: 1 / -1 }
-figure { margin: 0 }
+figure { margin: .6rem 0 0 }
+ul + p { margin-bottom: 0; font-size: .9rem }
 svg { display: block; width: 100%; height: auto }
 ul { display: flex; flex-wrap: wrap; gap: .15rem .9rem; margin: .4rem 0 0; padding: 0;
   list-style: none; font-size: .85rem }
@@ -62,12 +63,12 @@ _PAGE = """<!doctype html>
 <section{% if section.wide %} class="wide"{% endif %}>
 {% if section.folded %}<details><summary>{{ section.title }}</summary>
 {% else %}<h2>{{ section.title }}</h2>{% endif %}
-{% if section.text %}<p>{{ section.text }}</p>{% endif %}
 {% if section.chart %}
 <figure role="img" aria-label="{{ section.title }}">{{ section.chart.svg | safe }}</figure>
 <ul>{% for name, colour in section.chart.legend %}
 <li><i style="background: {{ colour }}"></i>{{ name }}</li>{% endfor %}</ul>
 {% endif %}
+{% if section.text %}<p>{{ section.text }}</p>{% endif %}
 {% if section.table %}{% set numbers = section.table.numbers %}
 <div class="scroll"><table>
 <tr>{% for name in section.table.header %}

@@ -9,7 +9,7 @@ MISSING = "–"
 
 MEANINGS = {
     "strategy.name": {
-        "fedavg": "the mean of the updates, weighted by example counts; it has no defence",
+        "fedavg": "the mean of the updates, weighted by example counts",
         "fedprox": "fedavg, with each client pulled towards the global model as it trains",
         "scaffold": "fedavg, with each client's drift corrected by a control variate",
         "trimmed-mean": "for each weight, the mean without the highest and lowest values",
@@ -32,7 +32,7 @@ MEANINGS = {
         "alie": "“a little is enough”: attackers agree on a shift small enough to look honest",
         "ipm": "inner-product manipulation: attackers agree to send the honest mean reversed",
         "lying-count": "attackers claim far more examples than they have",
-        "nan": "attackers send numbers that are not numbers",
+        "nan": "attackers send updates full of NaN",
     },
     "privacy.mode": {
         "none": "no differential privacy",

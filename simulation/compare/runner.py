@@ -1,6 +1,6 @@
 """Running a grid: each run that has not ended yet, then the CSV and the report."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from fl_app.report import comparison_tables, write_report
 from fl_app.report.comparison import PLAN, Plan, Results, ended, read_plan, read_results
 from fl_app.run_folder import held, read_run
 from fl_app.storage import PARTIAL, write_whole
+from simulation.compare.scheduling import outcomes
 
 
 def run_grid(
@@ -42,8 +43,8 @@ def run_grid(
             else:
                 pending[name] = config
         try:
-            with closing(_outcomes(folder, pending, backend, backend_config)) as outcomes:
-                for name, failure in outcomes:
+            with closing(outcomes(folder, pending, backend, backend_config)) as endings:
+                for name, failure in endings:
                     if failure:
                         failures[name] = failure
                         _save(folder, plan, failures)
@@ -55,14 +56,6 @@ def run_grid(
             write_whole(folder / comparison_tables.CSV, table)
             write_report(folder)
     return results
-
-
-def _outcomes(folder, pending, backend, backend_config):
-    if not pending:
-        return
-    from simulation.compare.scheduling import outcomes  # Torch is slow to import.
-
-    yield from outcomes(folder, pending, backend, backend_config)
 
 
 def _check_free(folder: Path, plan: Plan) -> None:

@@ -1,30 +1,79 @@
-"""Where a comparison's runs go, on one start of the back end."""
+"""Where a comparison's runs go, on one start of the back end.
 
-from collections.abc import Iterator, Mapping
+A run's results do not depend on where it ran. Torch and Ray are imported only where needed.
+"""
+
+import os
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fl_app.config import RunConfig
 from fl_app.errors import describe
 from fl_app.run_folder import CONFIG
-from simulation.api import simulate
-from simulation.backends import Backend, open_backend
+
+if TYPE_CHECKING:
+    from simulation.backends import Backend
+
+Runs = dict[str, RunConfig]
+Outcome = tuple[str, str | None]
+"""A run's name, and why it failed if it did."""
 
 
 def outcomes(
-    folder: Path,
-    configs: Mapping[str, RunConfig],
-    backend: str | None,
-    backend_config: Mapping[str, Any],
-) -> Iterator[tuple[str, str | None]]:
-    """Each run's name and its failure, if any, as it ends."""
-    with open_backend(backend, backend_config) as workers:
-        for name, config in configs.items():
-            yield name, attempt(folder / name, config, workers)
+    folder: Path, runs: Runs, backend: str | None, backend_config: Mapping[str, Any]
+) -> Generator[Outcome, None, None]:
+    """Do the runs, and yield each as it ends."""
+    with ExitStack() as stack:
+        if runs and backend != "inline" and not backend_config:
+            from simulation.ray_session import ray, ray_session
+
+            stack.enter_context(ray_session())
+            cluster = ray.cluster_resources()
+            if len(runs) >= cluster["CPU"] and not cluster.get("GPU"):
+                runs = yield from _side_by_side(folder.absolute(), runs)
+        if runs:
+            from simulation.backends import open_backend
+
+            workers = stack.enter_context(open_backend(backend, backend_config))
+            for name, config in runs.items():
+                yield name, _attempt(folder / name, config, workers)
 
 
-def attempt(path: Path, config: RunConfig, backend: Backend | str) -> str | None:
+def _side_by_side(folder: Path, runs: Runs) -> Generator[Outcome, None, Runs]:
+    """A whole run on each core, so that no core waits for a server's part of a round.
+
+    Returns the runs whose worker died. Each holds its own data, so memory may have run out, and
+    they may yet succeed one at a time.
+    """
+    from simulation.ray_session import ray
+
+    remote = ray.remote(max_retries=0)(_attempt_on_worker)
+    going = {remote.remote(Path.cwd(), folder / name, runs[name]): name for name in runs}
+    lost = {}
+    while going:
+        (reply,), _ = ray.wait(list(going))
+        name = going.pop(reply)
+        try:
+            yield name, ray.get(reply)
+        except ray.exceptions.RayError:
+            lost[name] = runs[name]
+    return lost
+
+
+def _attempt_on_worker(home: Path, path: Path, config: RunConfig) -> str | None:
+    from simulation.ray_session import restore_home
+
+    restore_home()
+    os.chdir(home)
+    return _attempt(path, config, "inline")
+
+
+def _attempt(path: Path, config: RunConfig, backend: "Backend | str") -> str | None:
     """Start or resume one run, and return why it failed, if it did."""
+    from simulation.api import simulate
+
     try:
         if (path / CONFIG).exists():
             simulate(resume=path, backend=backend, report=False)
