@@ -31,7 +31,7 @@ def run_rounds(
     The folder gets its model, summary and report however the run ends.
     """
     with Run(task, federation, folder, device, census, report) as run:
-        for number in range(run.journal.saved_round + 1, folder.config.num_server_rounds + 1):
+        for number in range(run.journal.saved_round + 1, task.config.num_server_rounds + 1):
             record = _one_round(run, federation, number)
             if record is None:
                 break

@@ -42,7 +42,7 @@ class Run:
         census: Census | None,
         report: bool,
     ) -> None:
-        self.config, self._path = folder.config, folder.path
+        self.config, self._path = task.config, folder.path
         self._census, self._report, self._files = census, report, task.files()
         self._model = build_model(task).to(device)
         self.layout = layout_of(self._model, self.config)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from fl_app import sampling
 from fl_app.admission import Admission, Cohort
 from fl_app.config import RunConfig
-from fl_app.errors import ConfigError
 from fl_app.privacy.ledger import Charge, Ledger, Use
 from fl_app.privacy.modes import client_mechanism, noise_of
+from fl_app.privacy.planning import calibrated
 from strategies.privacy import accountant
 from strategies.privacy.accountant import Accountant, Mechanism
 from strategies.privacy.central import CentralPrivacy
@@ -30,10 +30,7 @@ class _Budget(Admission):
 
     def _calibrated(self, rate: float, steps: int) -> float:
         assert self.privacy.epsilon is not None
-        try:
-            return accountant.calibrate(self.privacy.epsilon, rate, steps, self.privacy.delta)
-        except ValueError as error:
-            raise ConfigError(f"privacy.epsilon: {error}") from None
+        return calibrated(self.privacy.epsilon, rate, steps, self.privacy.delta)
 
 
 class CentralBudget(_Budget):

@@ -40,22 +40,12 @@ def caveats(config: RunConfig, epsilon: float | None, *, evaluated: bool) -> lis
     """What nobody should read a private run's results without."""
     if epsilon is None:
         return []
+    from fl_app.privacy.planning import weaknesses  # The accountant is slow to import.
+
     notes = [NOT_PRIVATE] if config.privacy.reproducible_noise else []
     notes += weaknesses(epsilon, config.privacy.delta)
     if evaluated:
         notes.append("Accuracy and loss come from held-out data that is outside the guarantee.")
     if config.privacy.mode == "record":
         notes.append("Each client's number of examples is treated as public.")
-    return notes
-
-
-def weaknesses(epsilon: float, delta: float) -> list[str]:
-    """Why a guarantee is worth nothing in practice, if so."""
-    from strategies.privacy.accountant import WEAK_EPSILON  # Slow to import, and seldom needed.
-
-    notes = []
-    if epsilon > WEAK_EPSILON:
-        notes.append(f"ε = {epsilon:,.2f} gives no real protection; add noise, or run less.")
-    if delta >= 0.01:
-        notes.append(f"δ = {delta:g} gives no real protection: it is the chance that ε fails.")
     return notes

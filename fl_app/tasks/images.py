@@ -27,7 +27,9 @@ class ImageTask(Task):
     """Grey images in ten classes. A client's held-out examples are a part of the test set."""
 
     side: int
-    brightest: int
+    centre: int
+    spread: int
+    """The model sees `(pixel − centre) / spread`."""
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
@@ -63,7 +65,8 @@ class ImageTask(Task):
         return self._tensors(*self._read(test=True))
 
     def _tensors(self, pixels: NDArray[np.uint8], labels: NDArray[np.uint8]) -> TensorDataset:
-        scaled = np.divide(pixels[:, None], self.brightest, dtype=np.float32)
+        scaled = np.subtract(pixels[:, None], self.centre, dtype=np.float32)
+        scaled /= self.spread
         return TensorDataset(torch.from_numpy(scaled), torch.from_numpy(labels.astype(np.int64)))
 
     def _split(self, clients: int) -> tuple[Split | Draws, Split | None]:
@@ -81,7 +84,7 @@ class Digits(ImageTask):
     """The 1,797 handwritten digits that come with scikit-learn (Alpaydin and Kaynak, UCI)."""
 
     classes = tuple("0123456789")
-    side, brightest = 8, 16
+    side, centre, spread = 8, 5, 6  # The pixels' mean and deviation, rounded.
 
     def _read(self, *, test: bool) -> Images:
         # Straight from the package's file: importing scikit-learn would take over a second.
@@ -101,7 +104,7 @@ class FashionMnist(ImageTask):
         *("T-shirt", "Trouser", "Pullover", "Dress", "Coat"),
         *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
     )
-    side, brightest = 28, 255
+    side, centre, spread = 28, 0, 255
 
     def _read(self, *, test: bool) -> Images:
         return idx.fashion_mnist(self.config.task.data, "t10k" if test else "train")
