@@ -30,9 +30,12 @@ def read_settings(sources: Iterable[str]) -> Settings:
     settings: Settings = {}
     for source in sources:
         is_file = source.strip() and ("=" not in source or source.endswith(".toml"))
-        if is_file and "=" in source:
-            is_file = Path(source).expanduser().is_file()
-        settings |= _read_beside(Path(source).expanduser()) if is_file else _read_pairs(source)
+        try:
+            if is_file and "=" in source:
+                is_file = Path(source).expanduser().is_file()
+            settings |= _read_beside(Path(source).expanduser()) if is_file else _read_pairs(source)
+        except (OSError, RuntimeError, ValueError) as error:  # No file can have such a name.
+            raise ConfigError(f"{source!r:.200}: {error!s:.200}") from None
     return settings
 
 
