@@ -12,8 +12,10 @@ from strategies.threads import in_parallel
 
 T = TypeVar("T")
 
-BLOCK_ELEMENTS = 1 << 20
-"""The size of a column block: large enough to hide Python's overhead, small enough to cache."""
+BLOCK_ELEMENTS = 1 << 21
+"""The size of a column block: large enough to hide the overhead of gathering it from every row."""
+TILE_ELEMENTS = 1 << 19
+"""Work on a block goes by tiles of this size, whose temporaries stay in the cache."""
 
 # A float32 sum of squares over a long row drifts. Over runs this short, joined in float64, it is
 # good to about 1e-6, which is what clipping relies on.
@@ -62,16 +64,19 @@ class Matrix(ABC):
         Moving the origin keeps distances, and keeps small ones from drowning in rounding.
         """
 
-        def products(block: Tensor, _: slice) -> Tensor:
+        def products(block: Tensor) -> Tensor:
             typical = block[torch.linalg.vector_norm(block, dim=1).median(0).indices]
             result = _products(block - typical)
             # No product is larger than the largest square.
             overflowed = not result.diagonal().sum().isfinite()
             return _products(block.double() - typical) if overflowed else result
 
+        def summed(block: Tensor, _: slice) -> Tensor:
+            return sum(map(products, tiles(block)), torch.zeros_like(total))
+
         total = torch.zeros(self.rows, self.rows, dtype=torch.float64, device=self.device)
         for spans in _waves(self._spans()):
-            for part in self._map(products, spans):
+            for part in self._map(summed, spans):
                 total += part
         return total.cpu()
 
@@ -150,6 +155,14 @@ class Window(Matrix):
 
     def columns(self, start: int, stop: int) -> Tensor:
         return self.source.columns(self.start + start, self.start + stop)
+
+
+def tiles(block: Tensor) -> Sequence[Tensor]:
+    """A block's columns, in pieces that suit the cache."""
+    if block.device.type != "cpu":
+        return [block]
+    # Never narrower than tall: a tile's inner products would be larger than the tile.
+    return torch.split(block, max(TILE_ELEMENTS // len(block), len(block)), dim=1)
 
 
 def _products(block: Tensor) -> Tensor:

@@ -16,6 +16,10 @@ from strategies.layout import Weights
 _BFLOAT16 = "bfloat16"
 _MAGIC = b"\x93NUMPY\x01\x00"
 
+# Torch has no read-only tensors, and says so once in a process. Ours are never written to.
+with warnings.catch_warnings(action="ignore"):
+    torch.from_numpy(np.frombuffer(b"0", np.uint8))
+
 
 def encode(weights: Weights) -> ArrayRecord:
     """Weights in the form that stock Flower clients read."""
@@ -43,9 +47,8 @@ def view(array: Array) -> Tensor:
     values = np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
     if fortran or not (dtype.isnative and values.flags.aligned):
         values = values.astype(dtype.newbyteorder("="), order="C")
-    with warnings.catch_warnings(action="ignore"):  # Torch has no read-only tensors, and says so.
-        tensor = torch.from_numpy(values)
-    return tensor.view(torch.bfloat16) if (array.dtype, dtype) == (_BFLOAT16, np.int16) else tensor
+    tensor = torch.from_numpy(values)
+    return tensor.view(torch.bfloat16) if array.dtype == _BFLOAT16 and dtype == "<i2" else tensor
 
 
 def _array(tensor: Tensor) -> Array:

@@ -2,8 +2,9 @@
 
 import bisect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,8 @@ from strategies.layout import Kind, Layout
 from strategies.matrix import Matrix
 from strategies.threads import in_parallel
 
-_SUM_COLUMNS = 1 << 17
+# A sum takes this many rows and columns at a time, which stay in the cache.
+_SUM_ROWS, _SUM_COLUMNS = 4, 1 << 17
 
 
 class Differences(Matrix):
@@ -24,26 +26,19 @@ class Differences(Matrix):
         super().__init__(len(models), layout.size, layout.dtype, torch.device("cpu"))
         self.models, self.base, self.layout = models, base, layout
         self._stops = [entry.stop for entry in layout.entries]
-        # Whether a tensor needs no conversion, in the global model and in every reply.
-        self._plain = [
-            all(tensor.dtype is self.dtype for tensor in tensors)
-            for tensors in zip(base, *models, strict=True)
-        ]
+        # The tensors that need no conversion, in NumPy, which has less overhead on short slices.
+        self._plain = {
+            index: [tensor.numpy() for tensor in tensors]
+            for index, tensors in enumerate(zip(*models, base, strict=True))
+            if all(tensor.dtype is self.dtype for tensor in tensors)
+        }
 
     def select(self, rows: Sequence[int]) -> Matrix:
         return Differences([self.models[row] for row in rows], self.base, self.layout)
 
     def columns(self, start: int, stop: int) -> Tensor:
-        block = torch.empty(self.rows, stop - start, dtype=self.dtype)
-        for index, inside, place in self._pieces(start, stop):
-            target = block[:, place]
-            if self._plain[index]:
-                torch.stack([model[index][inside] for model in self.models], out=target)
-                target -= self.base[index][inside]
-                continue
-            for row, model in zip(target, self.models, strict=True):
-                row.copy_(self._difference(index, model[index][inside], inside))
-        return block
+        block = self._empty(self.rows, stop - start)
+        return self._write(range(self.rows), start, block)
 
     def surely_finite(self) -> bool:
         def square(model: list[Tensor]) -> float:
@@ -55,35 +50,45 @@ class Differences(Matrix):
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         total = torch.zeros(self.width, dtype=self.dtype)
-        terms = [term for term in zip(weights.tolist(), self.models, strict=True) if term[0]]
+        rows = weights.nonzero()[:, 0].tolist()
+        factors = weights[rows].to(total).split(_SUM_ROWS)
 
         def accumulate(start: int) -> None:
-            # A short stretch of the sum, and its scratch, stay in the cache over all the replies.
-            for index, inside, place in self._pieces(start, start + _SUM_COLUMNS):
-                stretch = total[start:][place]
-                scratch, base = torch.empty_like(stretch), self.base[index][inside]
-                for factor, model in terms:
-                    if self._plain[index]:
-                        torch.sub(model[index][inside], base, out=scratch)
-                    else:
-                        scratch.copy_(self._difference(index, model[index][inside], inside))
-                    stretch.add_(scratch, alpha=factor)
+            stretch = total[start : start + _SUM_COLUMNS]
+            scratch = self._empty(_SUM_ROWS, len(stretch))
+            for first, factor in zip(range(0, len(rows), _SUM_ROWS), factors, strict=False):
+                group = rows[first : first + _SUM_ROWS]
+                stretch.addmv_(self._write(group, start, scratch[: len(group)]).T, factor)
 
         in_parallel(accumulate, range(0, self.width, _SUM_COLUMNS))
         return total
 
-    def _pieces(self, start: int, stop: int) -> Iterable[tuple[int, slice, slice]]:
-        """For each tensor that the columns cross: its index, where in it, and where in them."""
+    def _empty(self, rows: int, width: int) -> Tensor:
+        # NumPy's allocator reuses the last block's pages. Torch's aligned one faults in new ones.
+        return torch.from_numpy(np.empty((rows, width), f"f{self.dtype.itemsize}"))
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _write(self, rows: Sequence[int], start: int, block: Tensor) -> Tensor:
+        """Fill `block` with the given rows, from column `start` on."""
+        stop, values = start + block.shape[1], block.numpy()
         for index in range(bisect.bisect_right(self._stops, start), len(self._stops)):
             entry = self.layout.entries[index]
             if entry.start >= stop:
-                return
+                break
             low, high = max(start, entry.start), min(stop, entry.stop)
             inside = slice(low - entry.start, high - entry.start)
-            yield index, inside, slice(low - start, high - start)
+            targets = zip(rows, values[:, low - start : high - start], strict=True)
+            if arrays := self._plain.get(index):
+                base = arrays[-1][inside]
+                for row, target in targets:
+                    np.subtract(arrays[row][inside], base, out=target)
+            else:
+                for row, target in targets:
+                    target[:] = self._difference(index, self.models[row][index][inside], inside)
+        return block
 
-    def _difference(self, index: int, values: Tensor, inside: slice) -> Tensor:
+    def _difference(self, index: int, values: Tensor, inside: slice) -> np.ndarray:
         dtype = self.dtype
         if self.layout.entries[index].kind is Kind.INTEGER_BUFFER:
             dtype = torch.float64 if values.is_floating_point() else torch.int64
-        return values.to(dtype) - self.base[index][inside].to(dtype)
+        return (values.to(dtype) - self.base[index][inside].to(dtype)).numpy()

@@ -14,7 +14,7 @@ def average_metrics(contents: list[RecordDict], count_key: str) -> MetricRecord:
     found: dict[str, dict[tuple[int, ...], list[tuple[np.ndarray, object]]]]
     found = defaultdict(lambda: defaultdict(list))
     for content in contents:
-        records = reversed(list(content.metric_records.values()))
+        records = [r for r in content.values() if isinstance(r, MetricRecord)][::-1]
         metrics = {name: value for record in records for name, value in record.items()}
         count = metrics.pop(count_key)
         for name, value in metrics.items():

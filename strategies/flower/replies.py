@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from flwr.app import ArrayRecord, Message
+from flwr.app import ArrayRecord, Message, MetricRecord
 from torch import Tensor
 
 from strategies.flower.arrays import decode, encode, view
@@ -80,14 +80,15 @@ def read_count(message: Message, key: str) -> float:
 
 def only_arrays(message: Message) -> ArrayRecord:
     """A reply's one array record."""
-    records = list(message.content.array_records.values())
+    records = [r for r in message.content.values() if isinstance(r, ArrayRecord)]
     if len(records) != 1:
         raise BadReplyError(f"the reply has {len(records)} array records, not one")
     return records[0]
 
 
 def _metric(message: Message, key: str) -> object:
-    return next((r[key] for r in message.content.metric_records.values() if key in r), None)
+    records = (r for r in message.content.values() if isinstance(r, MetricRecord))
+    return next((record[key] for record in records if key in record), None)
 
 
 def _tensors(record: ArrayRecord, layout: Layout, base: Weights) -> list[Tensor]:

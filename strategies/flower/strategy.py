@@ -122,7 +122,9 @@ class RuleStrategy(FlowerFedAvg):
                 tensors = decode(only_arrays(message))
                 form = frozenset((name, t.shape, t.dtype) for name, t in tensors.items())
                 by_form[form].append(tensors)
-        usual = max(by_form.values(), key=len, default=[{}])
+        if not by_form:
+            return {}
+        usual = max(by_form.values(), key=len)
         # Counters start from their median: a large one would not survive as a float32 change.
         return {
             name: torch.zeros_like(like)
