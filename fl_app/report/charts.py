@@ -62,8 +62,9 @@ def lines(
 def histogram(values: Sequence[float], label: str, *, percent: bool) -> Chart:
     """How many clients have each value."""
     with _canvas(label) as (axes, svg):
-        span = (min(0, *values), max(1, *values)) if percent else (min(0, *values), max(values))
-        counts, edges = np.histogram(np.clip(values, -_LARGEST, _LARGEST), 20, span)
+        array = np.clip(values, -_LARGEST, _LARGEST)
+        span = min(0, array.min()), max(1 if percent else 0, array.max())
+        counts, edges = np.histogram(array, 20, span)
         axes.stairs(counts, edges, fill=True, color=COLOURS[0])
         axes.xaxis.set_major_locator(MaxNLocator(5))
         axes.xaxis.set_major_formatter(PercentFormatter(1) if percent else "{x:.3g}")

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -147,11 +147,17 @@ def read_results(folder: Path) -> Results:
     for name in dict.fromkeys(name for cell in plan.cells for name in cell.runs):
         try:
             if (folder / name).exists():
-                runs[name] = read_run(folder / name)
+                runs[name] = _without_clients(read_run(folder / name))
         except UserError as error:
             failures.setdefault(name, describe(error))
     cells = [_result(cell, runs, failures) for cell in plan.cells]
     return Results(plan, cells, list(_privacy_notes(list(runs.values()))))
+
+
+def _without_clients(run: StoredRun) -> StoredRun:
+    """Thousands of runs are held at once, and their lists of clients are most of their size."""
+    summary = run.summary and run.summary.model_copy(update={"client_results": [], "census": None})
+    return replace(run, summary=summary)
 
 
 def _result(cell: Cell, runs: dict[str, StoredRun], failures: dict[str, str]) -> CellResult:

@@ -19,24 +19,17 @@ def page(results: Results) -> Page:
     grid, shared = tables.arrange(results), _shared_settings(results)
     key = tables.KEY if results.score == "accuracy" else ()
     settings = Table(["Key", "Value"], [[name, spelling(value)] for name, value in shared.items()])
-    text = f"{_verdict(results, grid)} {tables.caption(results)}"
-    sections = [Section("Results", text, table=tables.overview(results), key=key, wide=True)]
-    if remarks := tables.remarks(results):
-        table = Table(["What happened [and in which cells]"], [[remark] for remark in remarks])
-        sections.append(Section("Refused, failed and starred cells", table=table, wide=True))
-    sections += [
+    text = f"{tables.caption(results)} {_verdict(results, grid)}"
+    overview, remarks = tables.overview(results), tables.remarks(results)
+    sections = [
+        Section("Results", text, table=overview, key=key, footnotes=remarks, wide=True),
         *_curves(results, grid),
         *_glossary(results),
-        Section(
-            "Every cell",
-            "Means for one run.",
-            table=tables.details(results),
-            wide=True,
-            folded=True,
-        ),
+        Section("Every cell", table=tables.details(results), wide=True, folded=True),
         Section("Settings of every run", table=settings, wide=True, folded=True),
     ]
-    title = "Comparison of " + " and ".join(axis.name for axis in results.plan.axes)
+    names = (axis.name.removesuffix(".name") for axis in results.plan.axes)
+    title = f"Comparison by {' and '.join(names)}"
     return Page(title, _lead(results, shared), tables.notes(results), [], sections)
 
 
@@ -79,19 +72,20 @@ def _verdict(results: Results, grid: tables.Grid) -> str:
     sign, show = (1, percent) if results.score == "accuracy" else (-1, number)
     worst = {}
     for name, row in grid.rows.items():
-        means = [s.mean for c in row if c.status == "ok" and (s := c.spread(results.score))]
-        if len(means) == len(row):
-            worst[name] = min(zip((sign * mean for mean in means), grid.columns, strict=True))
+        spreads = [s for c in row if c.status == "ok" and (s := c.spread(results.score))]
+        if len(spreads) == len(row):
+            worst[name] = min(spreads, key=lambda spread: sign * spread.mean)
     if len(worst) < 2:
         return ""
-    first, *_, last = sorted(worst, key=lambda name: -worst[name][0])
-
-    def told(name: str) -> str:
-        value, column = worst[name]
-        return f"{name} ({show(sign * value)}{f' under {column}' if grid.across else ''})"
-
+    ranked = sorted(worst, key=lambda name: -sign * worst[name].mean)
+    first, second, last = (worst[ranked[place]] for place in (0, 1, -1))
     judged = "Judged by each row's worst cell, the" if grid.across else "The"
-    return f"{judged} best is {told(first)} and the worst is {told(last)}."
+    text = f"{judged} best is {ranked[0]} ({show(first.mean)})"
+    if abs(first.mean - second.mean) <= max(first.deviation or 0, second.deviation or 0):
+        text += f", but {ranked[1]} ({show(second.mean)}) is as close as seeds are to each other"
+        if len(ranked) == 2:
+            return f"{text}."
+    return f"{text}. The worst is {ranked[-1]} ({show(last.mean)})."
 
 
 def _curves(results: Results, grid: tables.Grid) -> Iterator[Section]:

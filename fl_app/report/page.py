@@ -45,6 +45,7 @@ class Section:
     table: Table | None = None
     key: Sequence[Shaded] = ()
     """What the table's shades mean."""
+    footnotes: Sequence[str] = ()
     wide: bool = False
     folded: bool = False
 

@@ -8,7 +8,7 @@ _STYLE = """
 * { box-sizing: border-box }
 body { margin: 0 auto; max-width: 76rem; padding: 1.5rem clamp(.6rem, 3vw, 2rem);
   background: #f5f6f8; color: #1c2430; font: 15px/1.45 system-ui, sans-serif }
-h1, h2, p, li, dd { overflow-wrap: anywhere }
+h1, h2, p, li, dt, dd { overflow-wrap: anywhere }
 h1 { margin: 0; font-size: 1.6rem }
 h2, summary { margin: 0; font-size: 1.05rem; font-weight: 600 }
 summary { cursor: pointer }
@@ -25,7 +25,7 @@ section, dl div { background: #fff; border: 1px solid #dde1e7; border-radius: 8p
 section { min-width: 0; padding: 1rem }
 .wide { grid-column: 1 / -1 }
 figure { margin: .6rem 0 0 }
-ul + p { margin-bottom: 0; font-size: .9rem }
+ul ~ p { margin-bottom: 0; font-size: .9rem }
 svg { display: block; width: 100%; height: auto }
 ul { display: flex; flex-wrap: wrap; gap: .15rem .9rem; margin: .4rem 0 0; padding: 0;
   list-style: none; font-size: .85rem }
@@ -79,6 +79,7 @@ _PAGE = """<!doctype html>
 </table></div>
 <ul>{% for one in section.key %}<li><i class="{{ one.shade }}"></i>{{ one }}</li>{% endfor %}</ul>
 {% endif %}
+{% for line in section.footnotes %}<p>{{ line }}</p>{% endfor %}
 {% if section.folded %}</details>{% endif %}
 </section>
 {% endfor %}
