@@ -63,6 +63,8 @@ class DPFedAvg(RuleStrategy):
                 raise ValueError(f"DPFedAvg refuses {name}: {reason}")
         if noise_multiplier is None and epsilon is None:
             raise ValueError("DPFedAvg needs noise_multiplier or epsilon")
+        if max_weight is None or not 1 <= max_weight < math.inf:
+            raise ValueError(f"max_weight = {max_weight}: must be a number of at least 1")
         positive = {"population": population, "clip": clip, "epsilon": epsilon}
         for name, value in (positive | {"noise_multiplier": noise_multiplier}).items():
             if value is not None and not 0 < value < math.inf:
