@@ -3,9 +3,8 @@
 import torch
 from torch.utils.data import Dataset
 
+from deploy import Tied
 from fl_app import ClientData, Task
-
-from .deploy import Tied
 
 WORDS = 12
 
