@@ -75,9 +75,10 @@ def run_app(
 
 
 def _client_resources(backend_config: Mapping[str, Any]) -> Mapping[str, float]:
-    resources = backend_config.get("client_resources", {})
-    if not isinstance(resources, Mapping):
-        raise ConfigError('client_resources: must be an object, such as {"num_cpus": 1}')
+    for key, value in backend_config.items():
+        if key not in ("init_args", "client_resources", "actor") or not isinstance(value, Mapping):
+            raise ConfigError(f"backend-config: {key!r} is not init_args or client_resources")
+    resources: Mapping[str, float] = backend_config.get("client_resources", {})
     for key, value in resources.items():
         if key not in ("num_cpus", "num_gpus"):
             raise ConfigError(f"client_resources.{key}: no such key; use num_cpus or num_gpus")
