@@ -12,7 +12,7 @@ from pydantic import ConfigDict
 from fl_app.config import Settings
 from fl_app.errors import UserError, describe
 from fl_app.records import Record, Summary
-from fl_app.report.wording import counted
+from fl_app.report.wording import bound, counted
 from fl_app.run_folder import StoredRun, read_run
 
 PLAN = "comparison.json"
@@ -198,7 +198,7 @@ def _privacy_notes(runs: Sequence[StoredRun]) -> Iterator[str]:
             epsilon, delta = map(sum, zip(*pairs, strict=True))
             yield (
                 f"Private runs on the same data add up: these {len(pairs)} in mode {mode} spend "
-                f"at most ε = {epsilon:.4g} at δ = {delta:.2g} together."
+                f"at most ε = {bound(epsilon)} at δ = {bound(delta)} together."
             )
     if spent and any(not r.config.private or r.config.privacy.reproducible_noise for r in runs):
         yield "Other runs here used the same data with no guarantee, so the whole has none."

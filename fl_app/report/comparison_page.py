@@ -28,8 +28,8 @@ def page(results: Results) -> Page:
         Section("Every cell", table=tables.details(results), wide=True, folded=True),
         Section("Settings of every run", table=settings, wide=True, folded=True),
     ]
-    names = (axis.name.removesuffix(".name") for axis in results.plan.axes)
-    title = f"Comparison by {' and '.join(names)}"
+    *names, last = (axis.name.removesuffix(".name") for axis in results.plan.axes)
+    title = f"Comparison by {', '.join(names)} and {last}" if names else f"Comparison by {last}"
     return Page(title, _lead(results, shared), tables.notes(results), [], sections)
 
 

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from fl_app.console import _printable as printable
 from fl_app.report.comparison import CellResult, Results, Spread
 from fl_app.report.page import Shade, Shaded, Table
-from fl_app.report.wording import MISSING, counted, number
+from fl_app.report.wording import MISSING, bound, counted
 
 CSV = "results.csv"
 
@@ -45,9 +45,9 @@ def arrange(results: Results) -> Grid:
     down = [index for index in range(len(axes)) if index != across]
     rows = defaultdict(list)
     for cell in results.cells:
-        rows[", ".join(cell.labels[index] for index in down)].append(cell)
+        rows[" × ".join(cell.labels[index] for index in down)].append(cell)
     columns = [variant.label for variant in axes[across].variants]
-    return Grid(", ".join(axes[index].name for index in down), axes[across].name, columns, rows)
+    return Grid(" × ".join(axes[index].name for index in down), axes[across].name, columns, rows)
 
 
 def caption(results: Results) -> str:
@@ -152,7 +152,7 @@ def _metrics(results: Results) -> list[str]:
 def _epsilon(cell: CellResult, prefix: str = "") -> str:
     if any(summary.privacy and summary.privacy.not_private for summary in cell.summaries):
         return "NOT PRIVATE"
-    return prefix + number(cell.epsilon)
+    return prefix + bound(cell.epsilon)
 
 
 def _traffic(cell: CellResult) -> str:
@@ -166,8 +166,10 @@ def _grouped(results: Results, texts: Sequence[Sequence[str]]) -> Iterator[str]:
     for cell, own in zip(results.cells, texts, strict=True):
         for text in own:
             cells[text].append(" × ".join(cell.labels))
+    private = [" × ".join(cell.labels) for cell in results.cells if cell.epsilon is not None]
     for text, names in cells.items():
         rest = len(names) - _NAMED_CELLS
         more = f" and {counted(rest, 'more cell')}" if rest > 0 else ""
-        everywhere = len(names) == len(results.cells)
-        yield text if everywhere else f"{text} [{'; '.join(names[:_NAMED_CELLS])}{more}]"
+        which = "; ".join(names[:_NAMED_CELLS]) + more
+        which = "every cell with a privacy mode" if names == private else which
+        yield text if len(names) == len(results.cells) else f"{text} [{which}]"

@@ -14,33 +14,41 @@ from fl_app.cost import against_raw_data
 from fl_app.records import Census, RoundRecord, Summary
 from fl_app.report import charts
 from fl_app.report.page import Page, Section, Table
-from fl_app.report.wording import MEANINGS, MISSING, counted, number, percent, short, spelling
+from fl_app.report.wording import (
+    MEANINGS,
+    MISSING,
+    bound,
+    counted,
+    number,
+    percent,
+    short,
+    spelling,
+)
 from fl_app.run_folder import StoredRun
 
 _ROWS = 24
 _COLUMNS = 60
 _NAMES = 6
-_MEGABYTE = 1e6
 
 
 def page(name: str, run: StoredRun) -> Page:
     """The page of a run that has finished, has stopped or is still going."""
     config, records, summary = run.config, run.records, run.summary
-    sections = [*_scores(run), _privacy(run), _traffic(run), *_drift(records)]
+    sections = [*_scores(run), _privacy(run), _traffic(run), _drift(records)]
     if summary:
         sections += [_label_mix(summary.census), _spread(summary)]
     shown = [section for section in sections if section and section.chart]
-    sections = [*shown, _left_out(run), summary and _clients(summary), _settings(config)]
+    sections = [*shown, _left_out(run), _clients(summary), _settings(config)]
     return Page(
         f"Run {name}",
         _lead(config, summary, len(records)),
-        [*_state(run), *notes_of(run)],
+        [*_state(run), *_notes(run)],
         list(_figures(summary)) if summary else [],
         [section for section in sections if section],
     )
 
 
-def notes_of(run: StoredRun) -> list[str]:
+def _notes(run: StoredRun) -> list[str]:
     """What every reader of a run's results must be told, also when it has left no summary."""
     if run.summary:
         return run.summary.notes
@@ -55,7 +63,11 @@ def _lead(config: RunConfig, summary: Summary | None, rounds: int) -> str:
         f"{clients} trained the model {short(config.task.model)} on {short(config.task.name)} for "
         f"{counted(rounds, 'round')}. The server combined their updates with {short(rule)}"
     )
-    text += f": {MEANINGS['strategy.name'][rule]}." if rule in MEANINGS["strategy.name"] else "."
+    meaning = MEANINGS["strategy.name"].get(rule)
+    if config.private:  # Which changes how updates are weighed.
+        text += f", with privacy.mode = {config.privacy.mode}."
+    else:
+        text += f": {meaning}." if meaning else "."
     if attack.name != "none":
         meaning = MEANINGS["attack.name"][attack.name]
         text += f" {attack.fraction * 100:g}% of the clients attacked by {attack.name} ({meaning})."
@@ -80,7 +92,7 @@ def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
     yield from ((name, number(value)) for name, value in summary.metrics.items())
     if summary.privacy:
         warning = " (NOT PRIVATE)" if summary.privacy.not_private else ""
-        yield f"ε at δ = {summary.privacy.delta:g}", number(summary.epsilon) + warning
+        yield f"ε at δ = {summary.privacy.delta:g}", bound(summary.epsilon) + warning
     if summary.bytes_down is not None and summary.bytes_up is not None:
         yield "Training traffic", decimal(summary.bytes_down + summary.bytes_up)
     if summary.seconds is not None:
@@ -135,14 +147,16 @@ def _traffic(run: StoredRun) -> Section | None:
         text += f" {against_raw_data(totals[-1], raw)}"
     if evaluation := sum(record.bytes_evaluation or 0 for record in records):
         text += f" Evaluation sent another {decimal(evaluation)}."
-    points = [(r.round, total / _MEGABYTE) for r, total in zip(records, totals, strict=True)]
-    level = ("the raw data", raw / _MEGABYTE) if raw else None
-    return Section("Traffic", text, charts.lines([("MB so far, both ways", points)], level=level))
+    unit, size = ("GB", 1e9) if max(totals[-1], raw or 0) > 2e9 else ("MB", 1e6)
+    points = [(r.round, total / size) for r, total in zip(records, totals, strict=True)]
+    level = ("the raw data", raw / size) if raw else None
+    chart = charts.lines([(f"{unit} so far, both ways", points)], level=level)
+    return Section("Traffic", text, chart)
 
 
-def _drift(records: Sequence[RoundRecord]) -> Iterator[Section]:
+def _drift(records: Sequence[RoundRecord]) -> Section:
     text = "How far a client's model moves from the global one in a round of training."
-    yield Section("Client drift", text, charts.lines([("median", _by_round(records, "drift"))]))
+    return Section("Client drift", text, charts.lines([("median", _by_round(records, "drift"))]))
 
 
 def _label_mix(census: Census | None) -> Section | None:
@@ -180,9 +194,11 @@ def _left_out(run: StoredRun) -> Section:
             clients[left.reason][left.client] += 1
     if not clients and run.config.private:
         text = (
-            "This run is private, so facts about single clients would escape its guarantee: their "
-            "labels, scores, losses and drift are not recorded, nor who was left out."
+            "Facts about single clients would escape a privacy guarantee, so their labels, scores, "
+            "losses and drift are not recorded, nor who was left out."
         )
+        if run.config.privacy.mode == "central":
+            text += " Nor are traffic and times, which would tell how many took part in a round."
         return Section("What is not shown", text, wide=True)
     if not clients:
         return Section("Left out", "Every sampled client's update reached the rule.", wide=True)
@@ -199,8 +215,8 @@ def _left_out(run: StoredRun) -> Section:
     )
 
 
-def _clients(summary: Summary) -> Section | None:
-    if not (results := summary.client_results):
+def _clients(summary: Summary | None) -> Section | None:
+    if not summary or not (results := summary.client_results):
         return None
     holdings = summary.census.holdings if summary.census else []
     sizes = {holding.client: f"{holding.examples:,}" for holding in holdings}

@@ -39,7 +39,10 @@ th, td { padding: .35rem .6rem; border-bottom: 1px solid #e6e9ee; text-align: le
 td.number { white-space: nowrap }
 .best { background: #a9dcc0 } .near { background: #e0f2e4 } .behind { background: #fde7b0 }
 .far { background: #f5b7ae } .absent { background: #e6e9ee }
-@media (max-width: 30rem) { th, td { padding: .3rem; font-size: .8rem } }
+@media (max-width: 30rem) {
+  th, td { padding: .3rem; font-size: .8rem }
+  td.number { white-space: normal }
+}
 """
 
 _PAGE = """<!doctype html>
@@ -91,4 +94,5 @@ _PAGE = """<!doctype html>
 
 def render(page: Page) -> str:
     """The page, with all its text escaped."""
-    return jinja2.Template(_PAGE, autoescape=True, trim_blocks=True).render(page=page, style=_STYLE)
+    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(_PAGE)
+    return template.render(page=page, style=_STYLE)

@@ -1,6 +1,7 @@
 """Numbers and settings in words, the same in every output."""
 
 from collections.abc import Mapping
+from decimal import ROUND_CEILING, Context
 from pathlib import PurePath
 
 from fl_app.config import Scalar
@@ -52,6 +53,13 @@ def percent(share: float | None) -> str:
 def number(value: float | None) -> str:
     """A measurement, to four figures."""
     return MISSING if value is None else f"{value:.4g}"
+
+
+def bound(value: float | None) -> str:
+    """An ε or a δ, to four figures. It is rounded up, so that it stays true."""
+    if value is None:
+        return MISSING
+    return number(float(Context(prec=4, rounding=ROUND_CEILING).create_decimal(f"{value:.12g}")))
 
 
 def counted(count: int, noun: str) -> str:

@@ -28,9 +28,9 @@ def command(
     """Run every combination of some settings, and give one table, CSV file and report."""
     from fl_app.report.comparison import read_plan
     from fl_app.run_folder import new_folder
-    from simulation.compare import terminal
     from simulation.compare.plan import make_plan, parse_axis
     from simulation.compare.runner import run_grid
+    from simulation.compare.terminal import print_results
 
     if out and resume:
         raise ConfigError("--out and --resume exclude each other: give one folder")
@@ -45,16 +45,14 @@ def command(
         base, axes, seeds, root = old.base | base, axes or old.axes, seeds or old.seeds, old.root
     plan, configs = make_plan(base, axes, seeds or 1, root)
     folder = resume or out or new_folder(Path("runs"))
-    with terminal.progress(plan, folder) as on_run:
-        results = run_grid(
-            folder,
-            plan,
-            configs,
-            replace=resume is not None,
-            backend=backend.value if backend else None,
-            backend_config=ray_options,
-            on_run=on_run,
-        )
-    terminal.print_results(results, folder)
+    results = run_grid(
+        folder,
+        plan,
+        configs,
+        replace=resume is not None,
+        backend=backend.value if backend else None,
+        backend_config=ray_options,
+    )
+    print_results(results, folder)
     if not any(cell.runs for cell in results.cells):
         raise UserError("no run gave a result")

@@ -1,6 +1,6 @@
 """Running a grid: each run that has not ended yet, then the CSV and the report."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from fl_app.report.comparison import PLAN, Plan, Results, ended, read_plan, read
 from fl_app.run_folder import held, read_run
 from fl_app.storage import PARTIAL, write_whole
 from simulation.compare.scheduling import outcomes
+from simulation.compare.terminal import progress
 
 
 def run_grid(
@@ -22,13 +23,11 @@ def run_grid(
     replace: bool,
     backend: str | None,
     backend_config: Mapping[str, Any],
-    on_run: Callable[[str, str | None], None],
 ) -> Results:
     """Carry a comparison on from wherever its folder stands. Runs that failed are tried again.
 
     Args:
         replace: whether the folder may hold another plan, whose runs are then reused.
-        on_run: called with each run's name and its failure, if any, as it ends.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with held(folder):
@@ -36,14 +35,10 @@ def run_grid(
             _check_free(folder, plan)
         failures: dict[str, str] = {}
         _save(folder, plan, failures)
-        pending = {}
-        for name, config in configs.items():
-            if _has_ended(folder / name):
-                on_run(name, None)
-            else:
-                pending[name] = config
+        pending = {name: config for name, config in configs.items() if not _ended(folder / name)}
+        endings = outcomes(folder, pending, backend, backend_config)
         try:
-            with closing(outcomes(folder, pending, backend, backend_config)) as endings:
+            with progress(plan, folder, len(pending)) as on_run, closing(endings):
                 for name, failure in endings:
                     if failure:
                         failures[name] = failure
@@ -74,7 +69,7 @@ def _save(folder: Path, plan: Plan, failures: dict[str, str]) -> None:
     write_whole(folder / PLAN, stored.model_dump_json(indent=2) + "\n")
 
 
-def _has_ended(path: Path) -> bool:
+def _ended(path: Path) -> bool:
     with suppress(UserError):  # Trying to resume it will tell what is wrong.
         return ended(read_run(path).summary)
     return False

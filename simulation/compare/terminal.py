@@ -20,23 +20,25 @@ _WIDEST = 1000
 
 
 @contextmanager
-def progress(plan: Plan, folder: Path) -> Iterator[Callable[[str, str | None], None]]:
-    """A bar of runs; without a terminal, a line for each."""
+def progress(plan: Plan, folder: Path, pending: int) -> Iterator[Callable[[str, str | None], None]]:
+    """A bar of runs; without a terminal, a line for each. It is told each run and its failure."""
     names = {
         run: f"{' × '.join(cell.labels)}, seed {number} of {plan.seeds}"
         for cell in plan.cells
         for number, run in enumerate(cell.runs, 1)
     }
     say(f"{counted(len(plan.cells), 'cell')}, {counted(len(names), 'run')}, in {folder}")
+    if pending < len(names):
+        say(f"{counted(len(names) - pending, 'run')} kept from before")
     for reason in dict.fromkeys(cell.refused for cell in plan.cells if cell.refused):
         say(f"refused: {reason}")
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    row, done = bar.add_task("runs", total=len(names)), itertools.count(1)
+    row, done = bar.add_task("runs", total=pending), itertools.count(1)
 
     def on_run(run: str, failure: str | None) -> None:
         bar.advance(row)
-        line = f"run {next(done)}/{len(names)}: {names[run]}"
+        line = f"run {next(done)}/{pending}: {names[run]}"
         if failure or bar.disable:
             say(f"{line} failed: {failure}" if failure else line)
 

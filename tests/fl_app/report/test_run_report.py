@@ -50,7 +50,8 @@ def test_a_private_run_shows_epsilon_and_nothing_about_any_client(tmp_path, mode
         "What is not shown",
         "Settings",
     ]
-    assert f"ε at δ = 1e-05 {result.summary.epsilon:.4g}" in words
+    shown = float(re.search(r"ε at δ = 1e-05 ([\d.]+)", words)[1])
+    assert result.summary.epsilon <= shown <= result.summary.epsilon + 0.001
     assert "outside the privacy guarantee" in words
     assert not re.search(r"client-\d|training batches|NOT PRIVATE", words)
 
