@@ -86,7 +86,7 @@ def simulate(
             folder = stack.enter_context(RunFolder.create(Path(out) if out else None, config))
         workers = stack.enter_context(_opened(backend, backend_config))
         workers.prepare(task, folder.path / CLIENTS)
-        federation = VirtualFederation(task, workers, on_gpu=device != "cpu")
+        federation = VirtualFederation(task, workers)
         summary = run_rounds(
             task,
             federation,

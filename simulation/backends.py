@@ -1,14 +1,16 @@
 """Where virtual clients run: on Ray actors, or in this process."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
 from fl_app.errors import ConfigError
 from fl_app.tasks.task import Task
+from simulation.allocator import keep_freed_memory
 from simulation.worker import Worker
 
 Shared = TypeVar("Shared")
@@ -18,6 +20,9 @@ Result = TypeVar("Result")
 
 class Backend(Protocol):
     """Workers that serve one run after another."""
+
+    distributed: bool
+    """Whether some are on other machines."""
 
     def prepare(self, task: Task, state: Path) -> None:
         """Give the workers a new run's loaded task, and its folder for clients' state."""
@@ -33,6 +38,8 @@ class Backend(Protocol):
 
 class Inline:
     """One worker, in this process."""
+
+    distributed = False
 
     def prepare(self, task: Task, state: Path) -> None:
         self._worker = Worker(task, state)
@@ -63,6 +70,8 @@ def open_backend(
             raise ConfigError(
                 f"backend-config: {key!r} is not the object init_args or client_resources"
             )
+    _check_resources(options.get("client_resources", {}))
+    keep_freed_memory()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # More fight the workers for the cores, and change the bits of sums.
     try:
@@ -75,3 +84,13 @@ def open_backend(
             yield pool
     finally:
         torch.set_num_threads(threads)
+
+
+def _check_resources(resources: Mapping[str, object]) -> None:
+    for key, value in resources.items():
+        if key not in ("num_cpus", "num_gpus"):
+            raise ConfigError(f"client_resources: {key!r} is not num_cpus or num_gpus")
+        number = isinstance(value, int | float) and not isinstance(value, bool)
+        least = 0.01 if key == "num_cpus" else 0
+        if not (number and least <= cast(float, value) < math.inf):
+            raise ConfigError(f"client_resources: {key} = {value!r}: must be at least {least}")

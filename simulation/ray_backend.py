@@ -1,76 +1,77 @@
 """Workers on Ray actors. A worker that dies is replaced, and its work is redone."""
 
 import contextlib
-import math
-import os
-import warnings
-from collections import deque
+import heapq
+import itertools
+import re
+import socket
+import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from fl_app import user_code
 from fl_app.errors import ConfigError, UserError, describe
 from fl_app.tasks.task import Task
+from simulation import patience
 from simulation.backends import Item, Result, Shared
-from simulation.ray_session import ray, ray_session, restore_home
+from simulation.parcels import pack
+from simulation.ray_actor import Actor
+from simulation.ray_session import ray, ray_session
 from simulation.worker import Worker
 
-_MOST_ITEMS_A_CALL = 8
 _TRIES = 3
+# Each actor holds a copy of torch, so on a large machine the rest wait until there is work.
+_FIRST_ACTORS = 4
 
 
-class _Actor:
-    """Holds the worker of the latest run. A restarted actor builds it again from any call."""
+@dataclass(eq=False)
+class _Slot:
+    """The driver's notes on one actor."""
 
-    def __init__(self, folder: str) -> None:
-        restore_home()
-        with contextlib.suppress(OSError):  # Another node of a cluster may not have it.
-            os.chdir(folder)
-        _share_tensors()
-        torch.set_num_threads(1)
-        self._run: object = None
-
-    def call(
-        self, run: list[Any], method: Callable[..., Any], shared: object, items: Sequence[object]
-    ) -> list[object] | UserError | OSError:
-        task, references, state = run
-        try:
-            if self._run != task:
-                for reference in references:  # The task's class may be in one of these.
-                    user_code.load(reference)
-                self._worker, self._run = Worker(ray.get(task), state), task
-            return [method(self._worker, shared, item) for item in items]
-        except (UserError, OSError) as error:
-            return error
+    actor: Any
+    scratch: Path
+    near: bool | None = None
+    """Whether it can read the driver's files. None until it has started."""
+    run: object = None
+    """The run whose task it holds."""
+    item: int | None = None
+    """The item of the current `map` that it is working on."""
 
 
 class RayBackend:
-    """One actor a core, or a GPU."""
+    """One actor a core, or a GPU. Each item goes to whichever is free."""
 
-    def __init__(self, resources: Mapping[str, float]) -> None:
-        cluster = ray.cluster_resources()
+    def __init__(self, resources: Mapping[str, float], scratch: Path) -> None:
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        self.distributed = any(n["NodeManagerHostname"] != socket.gethostname() for n in nodes)
         cpus = resources.get("num_cpus", 1)
-        gpus = resources.get("num_gpus", 1 if cluster.get("GPU") else 0)
-        count = min(cluster.get("CPU", 0) // cpus, cluster.get("GPU", 0) // gpus if gpus else 1e9)
-        if not count:
+        gpus = resources.get("num_gpus", int(any(n["Resources"].get("GPU") for n in nodes)))
+        needs = {kind: need for kind, need in (("CPU", cpus), ("GPU", gpus)) if need}
+        self._most = sum(
+            min(int(node["Resources"].get(kind, 0) / need + 1e-9) for kind, need in needs.items())
+            for node in nodes
+        )
+        if not self._most:
             raise ConfigError(f"client_resources: no Ray node has {cpus} CPUs and {gpus} GPUs")
-        actor = ray.remote(num_cpus=cpus, num_gpus=gpus)(_Actor)
-        self._start = lambda: actor.remote(str(Path.cwd()))
-        self._actors = [self._start() for _ in range(int(count))]
+        self._remote = ray.remote(num_cpus=cpus, num_gpus=gpus)(Actor)
+        self._scratch, self._failures = scratch, Counter[int | None]()
+        self._idle: list[_Slot] = []
+        self._busy: dict[Any, _Slot] = {}
+        self._grow(_FIRST_ACTORS)
 
     def prepare(self, task: Task, state: Path) -> None:
         try:
-            shared = ray.put(task)
-        except TypeError as error:
+            shared = ray.put(pack(task))
+        except Exception as error:  # Whatever the user's objects raise when they are pickled.
             raise UserError(
-                f"the task cannot be sent to Ray's workers ({describe(error.__cause__ or error)}); "
+                f"the task cannot be sent to Ray's workers ({describe(error)}); "
                 "open files in client_data and not in load, or use the inline back end"
             ) from error
         self._run = [shared, user_code.references(task.config), state.absolute()]
+        self._patience = task.config.wait_timeout
 
     def map(
         self,
@@ -78,38 +79,89 @@ class RayBackend:
         shared: Shared,
         items: Sequence[Item],
     ) -> Iterator[Result]:
-        step = max(1, min(_MOST_ITEMS_A_CALL, math.ceil(len(items) / len(self._actors))))
-        stored = ray.put(shared)
-        pending: deque[tuple[int, Sequence[Item], Any]] = deque()
+        for slot in self._busy.values():  # An earlier map may have been given up.
+            slot.item = None
+        self._failures.clear()
+        parcels: dict[bool, Any] = {}
 
-        def send(slot: int, part: Sequence[Item]) -> Any:
-            return self._actors[slot].call.remote(self._run, method, stored, part)
+        def send(slot: _Slot, number: int) -> None:
+            if (near := bool(slot.near)) not in parcels:
+                parcel = pack(shared, self._scratch / "shared" if near else None)
+                parcels[near] = parcel if parcel.file else ray.put(parcel)
+            run = None if slot.run is self._run else self._run
+            slot.run, slot.item = self._run, number
+            self._busy[slot.actor.call.remote(run, method, parcels[near], items[number])] = slot
 
-        def receive() -> list[Result]:
-            slot, part, reply = pending.popleft()
-            for attempt in range(_TRIES):
-                try:
-                    results = ray.get(reply)
-                except ray.exceptions.RayError as error:
-                    if attempt == _TRIES - 1:
-                        raise UserError(
-                            f"a worker died {_TRIES} times: {describe(error)}"
-                        ) from None
-                    self._actors[slot] = self._start()
-                    reply = send(slot, part)
-                else:
-                    break
-            if isinstance(results, Exception):
-                raise results
-            return list(results)
+        waiting, done = list(range(len(items))), dict[int, Result]()
+        for due in range(len(items)):
+            while due not in done:
+                self._grow(len(items))
+                # Results that wait for their turn take memory, so none runs far ahead.
+                while self._idle and waiting and waiting[0] < due + 2 * self._most:
+                    send(self._idle.pop(), heapq.heappop(waiting))
+                self._receive(waiting, done)
+            yield done.pop(due)
 
-        for number, start in enumerate(range(0, len(items), step)):
-            slot, part = number % len(self._actors), items[start : start + step]
-            pending.append((slot, part, send(slot, part)))
-            if len(pending) >= 2 * len(self._actors):
-                yield from receive()
-        while pending:
-            yield from receive()
+    def close(self) -> None:
+        """End the actors: Ray itself may outlive this back end."""
+        for slot in itertools.chain(self._idle, self._busy.values()):
+            ray.kill(slot.actor)
+
+    def _grow(self, count: int) -> None:
+        for _ in range(min(count, self._most) - len(self._idle) - len(self._busy)):
+            slot = _Slot(self._remote.remote(), Path(tempfile.mkdtemp(dir=self._scratch)))
+            node = ray.get_runtime_context().get_node_id()
+            self._busy[slot.actor.start.remote(Path.cwd(), node, slot.scratch)] = slot
+
+    def _receive(self, waiting: list[int], done: dict[int, Any]) -> None:
+        """Wait for one actor, and put its item in `done` or, if it died, back in `waiting`."""
+        working = any(slot.near is not None for slot in self._busy.values())
+        ready, _ = ray.wait(list(self._busy), timeout=None if working else self._patience)
+        if not ready:
+            raise UserError(
+                f"Ray started no worker in {self._patience:g} s: its nodes are down or in use; "
+                "free some, or raise wait-timeout"
+            )
+        slot = self._busy.pop(ready[0])
+        try:
+            reply = ray.get(ready[0])
+        except ray.exceptions.RayError as error:
+            self._bury(slot, error)
+            if slot.item is not None:
+                heapq.heappush(waiting, slot.item)
+            return
+        self._idle.append(slot)
+        if slot.near is None:
+            slot.near = reply
+        elif isinstance(reply, Exception):
+            slot.run = None
+            if slot.item is not None:
+                raise reply
+        elif slot.item is not None:
+            done[slot.item] = reply.open()
+
+    def _bury(self, slot: _Slot, error: Exception) -> None:
+        """Raise if there is no hope that another actor will fare better."""
+        ray.kill(slot.actor)
+        file = slot.scratch / "last-words"
+        words = file.read_text(errors="replace") if file.exists() else ""
+        places = re.findall(r'File "(.*)", line (\d+)', words)
+        place = patience.place(reversed(places))
+        if words.startswith("Timeout") and slot.item is not None:
+            raise UserError(
+                f"a worker did not end its work in time{place}; "
+                "if it is only slow, raise round-timeout"
+            ) from None
+        self._failures[slot.item] += 1
+        if self._failures[slot.item] < _TRIES * (self._most if slot.item is None else 1):
+            return
+        if words:
+            cause = words.splitlines()[0].removeprefix("Fatal Python error: ") + place
+        elif isinstance(error, ray.exceptions.RayTaskError) or slot.near is None:
+            cause = str(error).strip().splitlines()[-1]
+        else:
+            cause = "it exited or was killed, perhaps for want of memory"
+        raise UserError(f"a worker died {_TRIES} times: {cause}") from None
 
 
 @contextlib.contextmanager
@@ -117,27 +169,9 @@ def ray_backend(
     init_args: Mapping[str, Any], resources: Mapping[str, float]
 ) -> Iterator[RayBackend]:
     """Start Ray, or join a cluster, for the length of a block."""
-    with ray_session(init_args):
-        _share_tensors()
-        try:
-            yield RayBackend(resources)
-        finally:
-            ray.util.deregister_serializer(Tensor)
-
-
-def _share_tensors() -> None:
-    """Send tensors as NumPy arrays, which every process on a node reads in shared memory."""
-    ray.util.register_serializer(Tensor, serializer=_to_bytes, deserializer=_to_tensor)
-
-
-def _to_bytes(tensor: Tensor) -> tuple[object, torch.dtype, torch.Size]:
-    flat = tensor.detach().cpu().contiguous().view(-1)
-    return flat.view(torch.uint8).numpy(), tensor.dtype, tensor.shape
-
-
-def _to_tensor(parts: tuple[Any, torch.dtype, torch.Size]) -> Tensor:
-    data, dtype, shape = parts
-    if not len(data):
-        return torch.empty(shape, dtype=dtype)
-    with warnings.catch_warnings(action="ignore"):  # Torch has no read-only tensors, and says so.
-        return torch.from_numpy(data).view(dtype).view(shape)
+    with (
+        tempfile.TemporaryDirectory(prefix="fl-app-", ignore_cleanup_errors=True) as scratch,
+        ray_session(init_args),
+        contextlib.closing(RayBackend(resources, Path(scratch))) as backend,
+    ):
+        yield backend

@@ -10,6 +10,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import contextlib
 import logging
+import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +18,10 @@ from typing import Any
 
 import psutil
 import ray
+from ray._raylet import AuthenticationTokenLoader, Config
+
+from fl_app.errors import ConfigError, UserError, describe
+from simulation.allocator import ENVIRONMENT
 
 __all__ = ["ray", "ray_session", "restore_home"]
 
@@ -29,9 +34,7 @@ _QUIET = {
 _WORKER = {
     # A second thread in a worker only fights the other workers for the cores.
     "OMP_NUM_THREADS": "1",
-    # Keep glibc from handing freed tensors back to the kernel, to fault them in again next step.
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
+    **ENVIRONMENT,
 }
 
 
@@ -45,14 +48,18 @@ def ray_session(init_args: Mapping[str, Any] | None = None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    arguments = {"address": "local", "logging_level": logging.ERROR, **(init_args or {})}
-    arguments["include_dashboard"] = False
+    arguments = {"logging_level": logging.ERROR, **(init_args or {}), "include_dashboard": False}
+    arguments["address"] = arguments.get("address") or "local"
     before = set(psutil.Process().children())
     daemons: set[psutil.Process] = set()
-    with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as home:
+    with (
+        tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as home,
+        _private() if arguments["address"] == "local" else contextlib.nullcontext(),
+    ):
         # Even with usage statistics off, Ray asks cloud metadata addresses which cloud it is on,
         # unless it finds this file in its home.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        Path(home, ".ray").symlink_to(Path.home() / ".ray")  # A cluster's token may be there.
         if arguments["address"] == "local":
             arguments.setdefault("_temp_dir", home)
         homes = {"HOME": home, "FL_APP_REAL_HOME": str(Path.home())}
@@ -61,7 +68,7 @@ def ray_session(init_args: Mapping[str, Any] | None = None) -> Iterator[None]:
             # `simulation.py` would hide our package.
             with _environment(_QUIET | _WORKER | homes), contextlib.chdir(home):
                 try:
-                    ray.init(**arguments)
+                    _init(arguments)
                 finally:
                     daemons = set(psutil.Process().children()) - before
             yield
@@ -73,6 +80,31 @@ def restore_home() -> None:
     """Give a worker the user's home folder back."""
     if home := os.environ.get("FL_APP_REAL_HOME"):
         os.environ["HOME"] = home
+
+
+def _init(arguments: Mapping[str, Any]) -> None:
+    try:
+        ray.init(**arguments)
+    except ConnectionError as error:
+        raise UserError(f"no Ray cluster answers at {arguments['address']}: {error}") from None
+    except (TypeError, ValueError, RuntimeError, AssertionError, ray.exceptions.RayError) as error:
+        raise ConfigError(f"Ray did not start with these init_args: {describe(error)}") from None
+
+
+@contextlib.contextmanager
+def _private() -> Iterator[None]:
+    """Make a local Ray ask for a token: every user of this machine can reach its ports."""
+
+    def reread() -> None:
+        AuthenticationTokenLoader.instance().reset_cache()
+        Config.initialize("")
+
+    try:
+        with _environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+            reread()
+            yield
+    finally:
+        reread()
 
 
 def _stop(daemons: set[psutil.Process]) -> None:

@@ -12,20 +12,19 @@ from fl_app.evaluation import Scores, pooled
 from fl_app.federation import NO_REPLY, Assignment, ClientScores
 from fl_app.tasks.examples import size_of
 from fl_app.tasks.task import Task
-from simulation import attacks
+from simulation import attacks, chunks
 from simulation.backends import Backend
 from simulation.worker import Worker
 from strategies import randomness
 from strategies.intake import Intake, Tally
 from strategies.layout import Weights
-from strategies.updates import Rejection
+from strategies.updates import Rejection, name_order
 
 log = logging.getLogger(__name__)
 
-# Chunks follow from the cohort alone, never from the number of workers: they fix the order of sums.
-_FEWEST_CHUNKS = 4
-_MOST_CHUNKS = 64
-_TEST_ROWS = 1000
+_FEWEST_TEST_ROWS = 500
+# Sizes are read up front, to even out the workers' loads, if a few rounds would read them anyway.
+_LEAST_FRACTION, _MOST_SIZES = 0.1, 10_000
 
 
 class VirtualFederation:
@@ -34,8 +33,8 @@ class VirtualFederation:
     quorum = 0.0
     replayable = True
 
-    def __init__(self, task: Task, backend: Backend, *, on_gpu: bool) -> None:
-        self._config, self._backend, self._on_gpu = task.config, backend, on_gpu
+    def __init__(self, task: Task, backend: Backend) -> None:
+        self._config, self._backend = task.config, backend
         self._names, self._test_size = task.clients(), size_of(task.server_data())
         self._attackers = attacks.attackers(task.config, len(self._names))
         self._sizes: dict[int, int] = {}
@@ -57,12 +56,12 @@ class VirtualFederation:
             gone = {index for index in cohort if randomness.uniform(*key, names[index]) < chance}
             yield Tally(left_out=[Rejection(names[i], f"{NO_REPLY}: dropped out") for i in gone])
             cohort = [index for index in cohort if index not in gone]
-        chunks = self._chunks(cohort)
+        parts = chunks.cut(cohort, *self._shape, self._costs)
         if config.attack.name not in attacks.OMNISCIENT:
-            yield from self._backend.map(Worker.do_train, (assignment, intake), chunks)
+            yield from self._backend.map(Worker.do_train, (assignment, intake), parts)
             return
         keep_all = replace(intake, mean=None, clip=None, scaffold=None)
-        honest = Tally.merged(self._backend.map(Worker.do_train, (assignment, keep_all), chunks))
+        honest = Tally.merged(self._backend.map(Worker.do_train, (assignment, keep_all), parts))
         yield Tally(left_out=honest.left_out)
         if honest.kept:
             hostile = {names[index] for index in cohort if self._attackers[index]}
@@ -75,25 +74,35 @@ class VirtualFederation:
                 weights, sampling.sample(len(self._names), MOST_EVALUATORS, key)
             )
             return pooled(answer.scores for answer in answers)
-        rows = range(self._test_size)
-        step = len(rows) + 1 if self._on_gpu else _TEST_ROWS
-        parts = [rows[start : start + step] for start in rows[::step]]
+        parts = _ranges(range(self._test_size), self._shape[0], _FEWEST_TEST_ROWS)
         return pooled(self._backend.map(Worker.do_test, weights, parts))
 
     def evaluate(self, weights: Weights, cohort: Sequence[int]) -> list[ClientScores]:
-        parts = self._backend.map(Worker.do_evaluate, weights, self._chunks(cohort))
-        return [scores for part in parts for scores in part]
+        parts = self._backend.map(Worker.do_evaluate, weights, chunks.cut(cohort, *self._shape))
+        answers = (scores for part in parts for scores in part)
+        return sorted(answers, key=lambda answer: name_order(answer.client))
 
     @functools.cached_property
-    def _width(self) -> int:
-        ((width, reason),) = self._backend.map(Worker.do_describe, None, [None])
+    def _shape(self) -> tuple[int, int]:
+        """How many chunks can run at once, and how many clients the trainer batches."""
+        ((width, on_gpu, reason),) = self._backend.map(Worker.do_describe, None, [None])
         # The details depend on one client's data.
         log.info("Training with the %s", reason.split(",")[0] if self._config.private else reason)
-        return width
+        return chunks.lanes(on_gpu=on_gpu, distributed=self._backend.distributed), width
 
-    def _chunks(self, cohort: Sequence[int]) -> list[Sequence[int]]:
-        size = self._width
-        if not self._on_gpu:
-            size = min(size, math.ceil(len(cohort) / _FEWEST_CHUNKS))
-        size = max(1, size, math.ceil(len(cohort) / _MOST_CHUNKS))
-        return [cohort[start : start + size] for start in range(0, len(cohort), size)]
+    @functools.cached_property
+    def _costs(self) -> list[int] | None:
+        clients, (lanes, _) = range(len(self._names)), self._shape
+        if (
+            lanes == 1
+            or self._config.fraction_train < _LEAST_FRACTION
+            or len(clients) > _MOST_SIZES
+        ):
+            return None
+        parts = self._backend.map(Worker.do_costs, None, _ranges(clients, lanes, 1))
+        return [cost for part in parts for cost in part]
+
+
+def _ranges(whole: range, count: int, least: int) -> list[range]:
+    step = max(least, math.ceil(len(whole) / count))
+    return [whole[start : start + step] for start in whole[::step]]

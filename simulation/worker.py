@@ -12,7 +12,7 @@ import torch
 from fl_app.errors import UserError
 from fl_app.evaluation import Scores, score
 from fl_app.federation import Assignment, ClientScores
-from fl_app.participant import Participant
+from fl_app.participant import Participant, Results
 from fl_app.tasks.examples import size_of, subset, take, to_model
 from fl_app.tasks.task import Client, ClientData, Task, forward
 from fl_app.training.jobs import Job, Trainer
@@ -24,6 +24,7 @@ from strategies.intake import Intake, Tally
 from strategies.layout import Weights
 
 _MOST_CANDIDATES = 100
+_GROUPS = 4
 
 
 class Worker(Participant):
@@ -47,17 +48,20 @@ class Worker(Participant):
     def trainer(self) -> Trainer:
         return self._choice[0]
 
-    def do_describe(self, _: None, __: None) -> tuple[int, str]:
-        """How many clients the trainer likes at once, and which it is and why."""
+    def do_describe(self, _: None, __: None) -> tuple[int, bool, str]:
+        """How many clients the trainer likes at once, whether on a GPU, and which it is and why."""
         with blamed("choosing a trainer", self.config.round_timeout):
-            return self.trainer.width, self._choice[1]
+            return self.trainer.width, self.device.type != "cpu", self._choice[1]
 
     def do_train(self, shared: tuple[Assignment, Intake], chunk: Sequence[int]) -> Tally:
         """Train some clients, and reduce their updates as far as the rule allows."""
         (assignment, intake), clients = shared, [self._client(index) for index in chunk]
         hostile = {self._names[index] for index in chunk if self._attackers[index]}
         with blamed("training", self.config.round_timeout * len(chunk)):
-            results = self.train(assignment, clients)
+            # A few groups' data at a time: enough to find clients of like size among them.
+            step = _GROUPS * self.trainer.width
+            parts = (clients[start : start + step] for start in range(0, len(clients), step))
+            results: Results = (r for part in parts for r in self.train(assignment, part))
             if hostile:
                 results = attacks.tampered(self.config, assignment.round, results, hostile)
             return intake.take_all(results)
@@ -78,6 +82,12 @@ class Worker(Participant):
         """A client's number of training examples."""
         with blamed(f"reading the data of {self._names[index]}", self.config.round_timeout):
             return self.size(self._client(index))
+
+    def do_costs(self, _: None, chunk: Sequence[int]) -> list[int]:
+        """Roughly what each client costs to train: its steps, and one more for its update."""
+        batch, clients = self.config.train.batch_size, map(self._client, chunk)
+        with blamed("reading clients' data", self.config.round_timeout * len(chunk)):
+            return [1 + (self._readable(c) and math.ceil(self.size(c) / batch)) for c in clients]
 
     def job(self, assignment: Assignment, client: Client) -> Job | None:
         job, chance = super().job(assignment, client), self.config.attack.stragglers

@@ -15,6 +15,10 @@ from simulation.cohort.products import is_large, product
 from strategies.layout import Layout
 from strategies.matrix import Dense, Matrix
 
+# Where examples' gradients cancel, rounding follows their own sizes and not their sum's. This share
+# of their squares is added to a squared norm, so that clipping by it still bounds what is summed.
+_ROUNDING = 1e-6
+
 
 class Change(Protocol):
     """What training did to one parameter, for each client of a group."""
@@ -24,6 +28,9 @@ class Change(Protocol):
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """The clients' changes, weighted and summed."""
+
+    def squares(self) -> Tensor:
+        """The squared norm of each client's change, in float64."""
 
 
 class Copies:
@@ -73,7 +80,14 @@ class Copies:
         torch.sub(self.value, self.origin, out=out)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return torch.tensordot(weights, self.value - self.origin, 1)
+        return torch.tensordot(weights, self._change, 1)
+
+    def squares(self) -> Tensor:
+        return Dense(self._change.flatten(1)).norms().square()
+
+    @functools.cached_property
+    def _change(self) -> Tensor:
+        return self.value - self.origin
 
 
 class Factors:
@@ -130,6 +144,26 @@ class Factors:
         shrunk = float((self.kept[self.steps] - 1) @ weights.double())
         return product(errors.T, inputs).add_(self.origin, alpha=shrunk)
 
+    def squares(self) -> Tensor:
+        parts = []
+        steps, firsts, counts = np.unique(self.steps, return_index=True, return_counts=True)
+        for step, first, count in zip(steps, firsts, counts, strict=True):
+            past, shrunk = (
+                (slice(first, first + count), slice(self.ends[step])),
+                self.kept[step] - 1,
+            )
+            errors = self.errors[past] * self.scales[step, past[1], None]
+            inputs = self.inputs[past]
+            terms = torch.bmm(errors, errors.mT).mul_(torch.bmm(inputs, inputs.mT)).double()
+            total, uncancelled = terms.sum((1, 2)), terms.diagonal(0, 1, 2).sum(1)
+            if shrunk:
+                along = product(inputs.flatten(0, 1), self.origin.T).view_as(errors).mul_(errors)
+                own = shrunk**2 * self.origin.double().square().sum()
+                total += own + 2 * shrunk * along.sum((1, 2), dtype=torch.float64)
+                uncancelled += own
+            parts.append(total.clamp(min=0) + _ROUNDING * uncancelled)
+        return torch.cat(parts[::-1])
+
 
 class Mixed:
     """A weight matrix held as copies for a group's large clients, and as factors for the rest."""
@@ -159,6 +193,9 @@ class Mixed:
     def weighted_sum(self, weights: Tensor) -> Tensor:
         large, small = weights[: self.cut], weights[self.cut :]
         return self.copies.weighted_sum(large) + self.factors.weighted_sum(small)
+
+    def squares(self) -> Tensor:
+        return torch.cat([self.copies.squares(), self.factors.squares()])
 
 
 def cheapest(origin: Tensor, lineup: Lineup, descent: Descent) -> Copies | Factors | Mixed:
@@ -203,12 +240,15 @@ class Changes(Matrix):
         return self._rows().select(rows)
 
     def norms(self, centre: Tensor | None = None) -> Tensor:
-        # Norms from the factors would need float64 to be safe for clipping, and cost as much.
+        if centre is None:
+            norms = (
+                torch.stack([change.squares() for change in self.changes.values()]).sum(0).sqrt()
+            )
+            if norms.isfinite().all():  # Else the squares may have overflowed where a row has not.
+                return norms
         return self._rows().norms(centre)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        if self._built:
-            return self._built.weighted_sum(weights)
         total, weights = torch.zeros(self.width, dtype=self.dtype), weights.to(self.dtype)
         views = self.layout.split(total)
         for name, change in self.changes.items():

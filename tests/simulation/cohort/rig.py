@@ -62,10 +62,13 @@ class Rig:
             if isinstance(result, Rejection):
                 found[result.client] = result.reason
                 continue
-            # The sum is asked for first: once the rows are built, it would come from them.
             shares = torch.arange(1.0, len(result) + 1, dtype=self.layout.dtype)
             total = result.matrix.weighted_sum(shares)
             torch.testing.assert_close(total, shares @ result.values, equal_nan=True)
+            norms = result.values.double().norm(dim=1)
+            torch.testing.assert_close(
+                result.matrix.norms(), norms, rtol=1e-5, atol=0, equal_nan=True
+            )
             for sender, row in zip(result.senders, result.values, strict=True):
                 found[sender.name] = row.clone(), sender.loss, sender.count
         return found

@@ -180,3 +180,21 @@ def test_a_client_whose_data_raises_is_left_out_alone(kind):
     assert len(found) == 5
     for client, (update, *_) in found.items():
         torch.testing.assert_close(update, clean[client][0])
+
+
+@pytest.mark.parametrize("gap", [1, 1e-2, 1e-4, 0])
+def test_a_norm_bounds_what_is_summed_even_where_gradients_cancel(gap):
+    class Linear(Given):
+        def loss(self, output, target):
+            return (output * target).mean()
+
+    torch.manual_seed(0)
+    inputs, target = torch.randn(40, 1, 300), torch.randn(40, 1, 200)
+    inputs = torch.cat([inputs, inputs + gap * torch.randn_like(inputs)], 1).flatten(0, 1)
+    data = TensorDataset(inputs, torch.cat([target, -target], 1).flatten(0, 1))
+    rig = Rig(
+        lambda: nn.Linear(300, 200, False), data, task=Linear, dtype=torch.float32, sizes=[8] * 10
+    )
+    (updates,) = batched(rig, Chain).train(rig.weights, rig.jobs)
+    summed = torch.stack([updates.matrix.weighted_sum(row) for row in torch.eye(10)])
+    assert (summed.double().norm(dim=1) <= updates.matrix.norms()).all()
