@@ -7,6 +7,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -139,8 +140,10 @@ class Layout:
 
 def all_finite(tensor: Tensor) -> bool:
     """Whether a tensor is free of NaN and Inf."""
-    # A sum is one quick pass, and is finite only if every term is.
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+    if tensor.device.type == "cpu" and tensor.dtype is not torch.bfloat16:
+        # Quicker than torch, whose threads would also go on spinning beside those that sum next.
+        return bool(np.isfinite(tensor.detach().numpy()).all())
+    return bool(tensor.isfinite().all())
 
 
 def _is_mask(tensor: Tensor) -> bool:

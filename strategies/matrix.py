@@ -44,7 +44,7 @@ class Matrix(ABC):
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """`weights @ matrix`. A NaN or Inf shows in the result, if its row has any weight."""
         weights = weights.to(self.device, self.dtype)
-        return torch.cat(self.map_blocks(lambda block, _: weights @ block))
+        return self.reduce_columns(lambda tile: weights @ tile)
 
     def norms(self, centre: Tensor | None = None) -> Tensor:
         """Each row's distance from `centre` or zero, in float64: finite if the row is."""
@@ -72,13 +72,23 @@ class Matrix(ABC):
             return _products(block.double() - typical) if overflowed else result
 
         def summed(block: Tensor, _: slice) -> Tensor:
-            return sum(map(products, tiles(block)), torch.zeros_like(total))
+            return sum(map(products, _tiles(block)), torch.zeros_like(total))
 
         total = torch.zeros(self.rows, self.rows, dtype=torch.float64, device=self.device)
         for spans in _waves(self._spans()):
             for part in self._map(summed, spans):
                 total += part
         return total.cpu()
+
+    def reduce_columns(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """One number for each column, from a `function` that turns `[rows, k]` into `[k]`."""
+        result = torch.empty(self.width, dtype=self.dtype, device=self.device)
+
+        def fill(block: Tensor, span: slice) -> None:
+            result[span] = torch.cat([function(tile) for tile in _tiles(block)])
+
+        self.map_blocks(fill)
+        return result
 
     def map_blocks(self, function: Callable[[Tensor, slice], T]) -> list[T]:
         """`function(block, its columns)` for each column block, in order."""
@@ -157,7 +167,7 @@ class Window(Matrix):
         return self.source.columns(self.start + start, self.start + stop)
 
 
-def tiles(block: Tensor) -> Sequence[Tensor]:
+def _tiles(block: Tensor) -> Sequence[Tensor]:
     """A block's columns, in pieces that suit the cache."""
     if block.device.type != "cpu":
         return [block]

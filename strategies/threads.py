@@ -24,6 +24,8 @@ def in_parallel(function: Callable[[Piece], Result], pieces: Sequence[Piece]) ->
     with _libraries().limit(limits=1, user_api="blas"):
         if len(pieces) <= 1:
             return list(map(function, pieces))
+        # The mode belongs to a thread, and tensors made in it can be written only in it.
+        function = torch.inference_mode(torch.is_inference_mode_enabled())(function)
         try:
             with ThreadPoolExecutor(
                 min(_CORES, _MOST_THREADS), initializer=torch.set_num_threads, initargs=(1,)

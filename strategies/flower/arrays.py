@@ -32,7 +32,13 @@ def decode(record: ArrayRecord) -> Weights:
 
 
 def view(array: Array) -> Tensor:
-    """An array as a read-only tensor. No memory is taken, whatever size its header claims.
+    """An array as a read-only tensor, on the terms of `flat_view`."""
+    values, shape = flat_view(array)
+    return values.view(shape)
+
+
+def flat_view(array: Array) -> tuple[Tensor, tuple[int, ...]]:
+    """An array's numbers in a row, and its shape. No memory is taken, whatever its header claims.
 
     Raises:
         ValueError: if the bytes are not a whole array of real numbers.
@@ -44,11 +50,15 @@ def view(array: Array) -> Tensor:
     shape, fortran, dtype = _header(data[len(_MAGIC) : start])
     if math.prod(shape) * dtype.itemsize != len(data) - start:
         raise ValueError("its bytes do not match its shape")
-    values = np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
-    if fortran or not (dtype.isnative and values.flags.aligned):
-        values = values.astype(dtype.newbyteorder("="), order="C")
+    values = np.frombuffer(data, dtype, offset=start)
+    if fortran:
+        values = values.reshape(shape, order="F").ravel()
+    if start % dtype.itemsize or not dtype.isnative:
+        values = values.astype(dtype.newbyteorder("="))
     tensor = torch.from_numpy(values)
-    return tensor.view(torch.bfloat16) if array.dtype == _BFLOAT16 and dtype == "<i2" else tensor
+    if array.dtype == _BFLOAT16 and tensor.dtype is torch.int16:
+        tensor = tensor.view(torch.bfloat16)
+    return tensor, shape
 
 
 def _array(tensor: Tensor) -> Array:
@@ -66,6 +76,8 @@ def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
             shape, fortran, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(text))
     except Exception as error:  # A damaged header fails in Python's parser, in many ways.
         raise ValueError("its header is damaged") from error
+    if len(shape) > 64 or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**63:
+        raise ValueError("its shape is impossible")
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
         raise ValueError("it does not hold real numbers")
     return tuple(map(int, shape)), fortran, dtype

@@ -49,12 +49,12 @@ class Differences(Matrix):
         return math.isfinite(2 * sum(in_parallel(square, [self.base, *self.models])))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        total = torch.zeros(self.width, dtype=self.dtype)
+        total = self._empty(1, self.width)[0]
         rows = weights.nonzero()[:, 0].tolist()
         factors = weights[rows].to(total).split(_SUM_ROWS)
 
         def accumulate(start: int) -> None:
-            stretch = total[start : start + _SUM_COLUMNS]
+            stretch = total[start : start + _SUM_COLUMNS].zero_()
             scratch = self._empty(_SUM_ROWS, len(stretch))
             for first, factor in zip(range(0, len(rows), _SUM_ROWS), factors, strict=False):
                 group = rows[first : first + _SUM_ROWS]

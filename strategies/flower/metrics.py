@@ -5,6 +5,9 @@ from collections import defaultdict
 import numpy as np
 from flwr.app import MetricRecord, RecordDict
 
+MOST_METRICS = 10_000
+"""A reply with more has none of them read, so that one client cannot keep the server busy."""
+
 
 def average_metrics(contents: list[RecordDict], count_key: str) -> MetricRecord:
     """Each metric's mean, weighted by count, over the replies that have it finite.
@@ -15,6 +18,8 @@ def average_metrics(contents: list[RecordDict], count_key: str) -> MetricRecord:
     found = defaultdict(lambda: defaultdict(list))
     for content in contents:
         records = [r for r in content.values() if isinstance(r, MetricRecord)][::-1]
+        if sum(map(len, records)) > MOST_METRICS:
+            continue
         metrics = {name: value for record in records for name, value in record.items()}
         count = metrics.pop(count_key)
         for name, value in metrics.items():

@@ -1,6 +1,7 @@
 """The rules and optimisers as strategies, under their papers' names.
 
-Each also takes the keyword arguments of Flower's `FedAvg`, and `optimizer`.
+Each also takes the keyword arguments of Flower's `FedAvg`, and `optimizer` unless it is named for
+one.
 """
 
 from collections.abc import Iterable

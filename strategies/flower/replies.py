@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from flwr.app import ArrayRecord, Message, MetricRecord
 from torch import Tensor
 
-from strategies.flower.arrays import decode, encode, view
+from strategies.flower.arrays import decode, encode, flat_view
 from strategies.flower.differences import Differences
 from strategies.layout import Layout, Weights
 from strategies.updates import EMPTY, Rejection, Sender, Updates
@@ -99,11 +99,10 @@ def _tensors(record: ArrayRecord, layout: Layout, base: Weights) -> list[Tensor]
     tensors = []
     for entry in layout.entries:
         try:
-            tensor = view(record[entry.name])
+            tensor, shape = flat_view(record[entry.name])
         except ValueError as error:
             raise BadReplyError(f"corrupt array {entry.name!r}: {error}") from None
-        if tensor.shape != entry.shape:
-            shapes = f"{tuple(tensor.shape)}, not {entry.shape}"
-            raise BadReplyError(f"wrong shape: {entry.name!r} is {shapes}")
-        tensors.append(tensor.view(-1))
+        if shape != entry.shape:
+            raise BadReplyError(f"wrong shape: {entry.name!r} is {shape}, not {entry.shape}")
+        tensors.append(tensor)
     return tensors

@@ -23,6 +23,7 @@ _RDP_ORDERS = [1 + x / 10 for x in range(1, 100, 3)] + [round(11 * 1.2**x) for x
 # A grid of ε / (this × √steps) keeps the loss distribution within 0.1% of its limit.
 _FINENESS = 100
 _MOST_GRID_POINTS = 100_000
+_MOST_COMPOSED_POINTS = 300_000
 # The distribution's Fourier transforms round at about 1e-15, a step: far below δ, or not used.
 _LEAST_DELTA_A_STEP = 1e-14
 _MOST_STEPS = 10**7
@@ -96,6 +97,9 @@ class Accountant:
             span = (10 + 0.5 / mechanism.multiplier) / mechanism.multiplier
             span = min(span, mechanism.rate * math.expm1(min(span, 50)))
             grid = max(rough / (_FINENESS * math.sqrt(horizon)), span / _MOST_GRID_POINTS)
+            # And all the steps' losses span about 16 of their standard deviations.
+            spread = 16 * math.sqrt(2 * horizon * min(self._divergences / _RDP_ORDERS))
+            grid = max(grid, spread / _MOST_COMPOSED_POINTS)
             if 1e-9 < grid < 50:
                 self._step = pld.from_gaussian_mechanism(
                     mechanism.multiplier,
@@ -118,7 +122,8 @@ class Accountant:
             self._composed = _repeated(self._step, steps)
         self._steps = steps
         assert self._composed is not None
-        return min(bound, float(self._composed.get_epsilon_for_delta(self.delta)))
+        with np.errstate(over="ignore"):  # Past ε = 709 it gives infinity, and the bound stands.
+            return min(bound, float(self._composed.get_epsilon_for_delta(self.delta)))
 
     def _closed_form_or_renyi(self, steps: int) -> float:
         # Without sampling, the steps are exactly one Gaussian mechanism with less noise.

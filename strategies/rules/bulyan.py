@@ -39,7 +39,7 @@ class Bulyan(Rule):
             )
         keep = len(picked) - 2 * attackers
         chosen = updates.matrix.select(sorted(picked))
-        return torch.cat(chosen.map_blocks(lambda block, _: _mean_near_median(block, keep)))
+        return chosen.reduce_columns(lambda tile: _mean_near_median(tile, keep))
 
 
 def _mean_near_median(block: Tensor, keep: int) -> Tensor:

@@ -2,10 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from strategies.matrix import Matrix, tiles
+from strategies.matrix import Matrix
 from strategies.rules.rule import MajorityRule, Rule
 from strategies.rules.sorting import sorted_columns
 from strategies.updates import Updates
@@ -53,10 +52,4 @@ def median(matrix: Matrix) -> Tensor:
 
 def _middle_mean(matrix: Matrix, cut: int) -> Tensor:
     middle = slice(cut, matrix.rows - cut)
-    result = torch.empty(matrix.width, dtype=matrix.dtype, device=matrix.device)
-
-    def average(block: Tensor, span: slice) -> None:
-        torch.cat([sorted_columns(tile)[middle].mean(0) for tile in tiles(block)], out=result[span])
-
-    matrix.map_blocks(average)
-    return result
+    return matrix.reduce_columns(lambda tile: sorted_columns(tile)[middle].mean(0))

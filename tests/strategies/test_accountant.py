@@ -40,7 +40,7 @@ def test_epsilon_lies_within_opacus_error_bars(z, rate, steps):
 
 @pytest.mark.parametrize(
     ("z", "rate", "delta"),
-    [(1, 0.3, 1e-5), (0.1, 0.01, 1e-5), (0.5, 1e-9, 1e-30), (1, 1e-9, 1e-20), (3, 1e-9, 1e-30)],
+    [(1, 0.3, 1e-5), (0.1, 0.01, 1e-5), (0.5, 1e-9, 1e-30), (1, 1e-9, 1e-20), (1e4, 1e-9, 1e-30)],
 )
 def test_one_step_is_never_below_its_closed_form(z, rate, delta):
     def excess(threshold):
@@ -91,7 +91,7 @@ for function, *arguments in [
     (epsilon, Mechanism(1, 0.01), 1000, 1e-14),
     (calibrate, 1e6, 0.5, 10, 1e-5),
     (calibrate, 1e-3, 1e-9, 10**5, 1e-30),
-    (calibrate, 1, 0.01, 10**7, 1e-5),
+    (calibrate, 1e-3, 0.1, 10**7, 1e-5),
 ]:
     start = time.process_time()
     rows.append((function(*arguments), time.process_time() - start))

@@ -120,6 +120,7 @@ def test_odd_metrics_cost_only_themselves():
         content(10, 1, loss=5.0, recall=[0.0, 1.0]),
         content(10, 1),
         content(10, 1, loss=math.nan, recall=[1.0], odd=10**400),
+        content(10, 1, **{f"flood-{i}": 1.0 for i in range(10_000)}),
     )
     _, metrics = FedAvg().aggregate_train(1, messages)
     assert dict(metrics) == {"loss": 2.0, "recall": [0.75, 0.25]}
@@ -167,6 +168,14 @@ def test_a_hostile_counter_is_not_the_base_of_the_others():
     clients = [(1, {"n": np.int64(n)}) for n in (2**62, 101, 101, 101, 2**62 + 12345)]
     arrays, _ = strategies.Median().aggregate_train(1, replies(*clients))
     assert numbers(arrays)["n"] == 101
+
+
+def test_a_large_model_is_aggregated_in_inference_mode():
+    ones = np.ones(800_000)
+    with torch.inference_mode():
+        for strategy in (FedAvg(), TrimmedMean()):
+            result = one_round(strategy, ones, replies(*[(1, k * ones) for k in (1, 2, 3)]))
+            assert (result["w"] == 2).all()
 
 
 def test_bfloat16_travels_and_is_averaged():

@@ -75,6 +75,7 @@ def test_a_claim_of_a_huge_array_is_refused_before_memory_is_taken(array):
         tracemalloc.stop()
     assert result.reason.startswith("corrupt array 'w'")
     assert peak < 20e6
+    assert FedAvg().aggregate_train(1, replies((1, {"w": array}))) == (None, None)
 
 
 def test_a_pickle_is_not_opened():
