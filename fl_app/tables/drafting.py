@@ -113,7 +113,7 @@ def _holds_numbers(tables: Sequence[Table], name: str) -> bool:
 def _numbers(tables: Sequence[Table], name: str) -> NDArray[np.float64]:
     for table in tables:
         table.refuse(name, np.abs(table.numbers(name)) > 1e100, "too large to scale")
-    values = np.concatenate([table.numbers(name) for table in tables])
+    values: NDArray[np.float64] = np.concatenate([table.numbers(name) for table in tables])
     return values[~np.isnan(values)]
 
 

@@ -1,5 +1,6 @@
 """From a table to tensors, by a schema."""
 
+import functools
 import logging
 import math
 from collections.abc import Sequence
@@ -58,10 +59,9 @@ def encode_inputs(tables: Sequence[Table], schema: Schema) -> NDArray[np.float32
     start = 0
     for name, column in schema.features.items():
         blocks = np.split(inputs[:, start : start + column.width], ends[:-1])
-        known = _known(column)
         for table, block in zip(tables, blocks, strict=True):
             if column.categories:
-                indices = _indices(table, name, column, known)
+                indices = _indices(table, name, column)
                 present = np.flatnonzero(indices != _ABSENT)
                 block[present, indices[present]] = 1
             else:
@@ -76,7 +76,7 @@ def _targets(table: Table, schema: Schema) -> NDArray[np.float64]:
     """Class numbers or scaled values, with NaN where a row has no label."""
     name, column = schema.label, schema.target
     if column.categories:
-        indices = _indices(table, name, column, _known(column))
+        indices = _indices(table, name, column)
         targets = np.where(indices == _ABSENT, np.nan, indices)
     else:
         targets = (table.numbers(name) - column.mean) / column.scale
@@ -92,20 +92,18 @@ def _targets(table: Table, schema: Schema) -> NDArray[np.float64]:
     return targets
 
 
+@functools.lru_cache(maxsize=1)  # One column is looked up for table after table.
 def _known(column: Column) -> dict[str | float, int]:
     """Each category's index by its own spelling and, failing that, by its key."""
-    if not column.categories:
-        return {}
     numbers = read_numerals(pl.Series(column.categories), point_is_usual=True).values
     keys = map(category_key, column.categories, numbers)
     known = {key: index for index, key in enumerate(keys)}
     return known | {text: index for index, text in enumerate(column.categories)}
 
 
-def _indices(
-    table: Table, name: str, column: Column, known: dict[str | float, int]
-) -> NDArray[np.int64]:
+def _indices(table: Table, name: str, column: Column) -> NDArray[np.int64]:
     """Each row's place among a column's categories."""
+    known = _known(column)
     unlisted = len(column.categories) if column.other else _UNKNOWN
 
     def index(text: str, number: float) -> int:

@@ -111,7 +111,7 @@ def _find_header(path: Path, file: TextIO, expected: Collection[str]) -> tuple[i
 def _rows(
     path: Path, file: TextIO, header_line: int, separator: str, width: int, lines: "array[int]"
 ) -> Iterator[list[str]]:
-    """The rows below the header that are not blank or ruled. Each one's line is appended to `lines`."""
+    """The rows below the header that are not blank or ruled. `lines` gets each one's line."""
     file.seek(0)
     below = itertools.islice(file, header_line, None)
     reader = csv.reader(below, delimiter=separator, skipinitialspace=True, strict=True)

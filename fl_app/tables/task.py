@@ -91,6 +91,7 @@ class TableTask(Task):
         if label and folded(label) != folded(schema.label):
             raise ConfigError(f"task.label = {label}: the schema's label is {schema.label}")
         self._schema, self.classes = schema, schema.target.categories or None
+        self.input_shape = (schema.width,)
 
     def _read(self, path: Path) -> list[Table]:
         return read_tables(path, self.schema.columns if self._schema else [self._label])

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from fl_app import user_code
 from fl_app.config import RunConfig
@@ -38,8 +39,13 @@ def build_model(task: Task) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(randomness.integer("model", task.config.seed))
         model = build()
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"task.model = {name}: returned {type(model).__name__}, not a module")
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"task.model = {name}: returned {type(model).__name__}, not a module")
+        if any(map(is_lazy, model.parameters())):
+            if task.input_shape is None:
+                raise ConfigError(f"task.model = {name}: lazy layers need the task's input_shape")
+            model.eval()(torch.zeros(1, *task.input_shape, dtype=next(model.parameters()).dtype))
+            model.train()
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError(f"task.model = {name}: the model has no parameter to train")
     soundness.check(task, model)

@@ -41,6 +41,8 @@ class Task(ABC):
 
     classes: Sequence[str] | None = None
     """The names of the labels, if targets are class numbers."""
+    input_shape: tuple[int, ...] | None = None
+    """The shape of one input, from which layers such as `nn.LazyLinear` take their sizes."""
     example_bytes: int | None = None
     """The size of one raw example, for the report. By default, that of its tensors."""
 

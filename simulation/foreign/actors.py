@@ -14,7 +14,7 @@ import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flwr.clientapp import ClientApp
 
@@ -105,14 +105,11 @@ class RayWorker:
         ray.kill(self._actor)
 
     def _ask(self, request: Request) -> Answer:
-        answer: Answer
-        if self._local:
-            self._stream = self._stream or self._connect()
-            _send(self._stream, request)
-            answer = pickle.load(self._stream)
-        else:
-            answer = ray.get(self._actor.answer.remote(request))
-        return answer
+        if not self._local:
+            return cast(Answer, ray.get(self._actor.answer.remote(request)))
+        self._stream = self._stream or self._connect()
+        _send(self._stream, request)
+        return cast(Answer, pickle.load(self._stream))
 
     def _connect(self) -> io.BufferedRWPair:
         # Only this user can enter the folder, and it is gone once the actor has connected.

@@ -17,7 +17,7 @@ Worker = Callable[[Parcel, Parcel], Answer]
 
 
 def handle(app: ClientApp, message: Parcel, context: Parcel) -> Answer:
-    """A `Worker`. Whatever the app raises becomes an error reply, and leaves the state as it was."""
+    """A `Worker`. What the app raises becomes an error reply, and leaves the state as it was."""
     try:
         node = unpack(context)
         reply = app(unpack(message), node)

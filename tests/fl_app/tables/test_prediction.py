@@ -10,11 +10,11 @@ from simulation import simulate
 
 @pytest.fixture
 def train(tmp_path):
-    def run(rows, label):
+    def run(rows, label, model="logistic"):
         rows.write_csv(tmp_path / "train.csv")
         task = {"name": "table", "data": tmp_path / "train.csv", "label": label, "partition": "iid"}
         settings = {"num-server-rounds": 15, "num-supernodes": 2, "task": task}
-        settings["task.model"] = "logistic"
+        settings["task.model"] = model
         result = simulate(settings, out=tmp_path / "run", backend="inline", report=False)
         (tmp_path / "train.csv").unlink()
         return result
@@ -48,6 +48,13 @@ def test_a_regression_answers_in_the_labels_units(train, predict, patients):
     result, new = train(patients[:200].drop("ill"), "cost"), patients[200:]
     assert result.summary.metrics["mae"] < 5
     assert (predict(new)["prediction"] - new["cost"]).abs().max() < 5
+
+
+def test_an_own_model_need_not_count_its_inputs(train, predict, patients, tmp_path):
+    layers = "nn.LazyLinear(8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2)"
+    (tmp_path / "net.py").write_text(f"from torch import nn\nnet = lambda: nn.Sequential({layers})")
+    train(patients[:200].drop("cost"), "ill", f"{tmp_path}/net.py:net")
+    assert (predict(patients[200:])["prediction"] == patients[200:]["ill"]).mean() > 0.9
 
 
 def test_text_that_a_spreadsheet_would_run_stays_text(train, predict, patients):
