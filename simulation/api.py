@@ -1,11 +1,13 @@
 """Running a simulation from a script or a notebook."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import safetensors.torch
@@ -26,6 +28,8 @@ from fl_app.training.jobs import training_device
 from simulation.backends import Backend, Inline, open_backend
 from simulation.patience import blamed
 from simulation.virtual import VirtualFederation
+
+log = logging.getLogger(__name__)
 
 OnRound = Callable[[RoundRecord], None]
 
@@ -84,6 +88,7 @@ def simulate(
         task, device = _loaded_task(config), training_device(config.train).type
         if folder is None:  # Only now, so that a mistake leaves no folder behind.
             folder = stack.enter_context(RunFolder.create(Path(out) if out else None, config))
+        stack.enter_context(_resumable(folder.path))
         workers = stack.enter_context(_opened(backend, backend_config))
         workers.prepare(task, folder.path / CLIENTS)
         federation = VirtualFederation(task, workers)
@@ -117,6 +122,15 @@ def _loaded_task(config: RunConfig) -> Task:
         if not task.clients():
             raise ConfigError(f"task.name = {config.task.name}: it has no clients")
     return task
+
+
+@contextmanager
+def _resumable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.warning("Interrupted. Carry on with: flower-simulation --resume %s", quote(str(folder)))
+        raise
 
 
 def _opened(
