@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from strategies import memory
 from strategies.threads import in_parallel
 
 T = TypeVar("T")
@@ -31,6 +32,10 @@ class Matrix(ABC):
     @abstractmethod
     def columns(self, start: int, stop: int) -> Tensor:
         """Columns `start` to `stop` of every row. The caller must not write to them."""
+
+    def empty(self, *shape: int) -> Tensor:
+        """Room for so many of this matrix's numbers."""
+        return memory.empty(shape, self.dtype, self.device)
 
     def dense(self) -> Tensor:
         """The whole matrix."""
@@ -66,7 +71,7 @@ class Matrix(ABC):
 
         def products(block: Tensor) -> Tensor:
             typical = block[torch.linalg.vector_norm(block, dim=1).median(0).indices]
-            result = _products(block - typical)
+            result = _products(torch.sub(block, typical, out=memory.empty_like(block)))
             # No product is larger than the largest square.
             overflowed = not result.diagonal().sum().isfinite()
             return _products(block.double() - typical) if overflowed else result
@@ -82,7 +87,7 @@ class Matrix(ABC):
 
     def reduce_columns(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """One number for each column, from a `function` that turns `[rows, k]` into `[k]`."""
-        result = torch.empty(self.width, dtype=self.dtype, device=self.device)
+        result = self.empty(self.width)
 
         def fill(block: Tensor, span: slice) -> None:
             result[span] = torch.cat([function(tile) for tile in _tiles(block)])
@@ -135,7 +140,8 @@ class Stacked(Matrix):
         self.parts = parts
 
     def columns(self, start: int, stop: int) -> Tensor:
-        return torch.cat([part.columns(start, stop) for part in self.parts])
+        blocks = [part.columns(start, stop) for part in self.parts]
+        return torch.cat(blocks, out=self.empty(self.rows, stop - start))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         shares = weights.split([part.rows for part in self.parts])

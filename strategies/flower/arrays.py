@@ -14,6 +14,7 @@ from strategies.layout import Weights
 
 # NumPy has no bfloat16, so its bits travel as int16, under this `Array.dtype`.
 _BFLOAT16 = "bfloat16"
+_NUMPY = "numpy.ndarray"
 _MAGIC = b"\x93NUMPY\x01\x00"
 
 # Torch has no read-only tensors, and says so once in a process. Ours are never written to.
@@ -62,11 +63,13 @@ def flat_view(array: Array) -> tuple[Tensor, tuple[int, ...]]:
 
 
 def _array(tensor: Tensor) -> Array:
-    if tensor.dtype is not torch.bfloat16:
-        return Array(tensor)
-    array = Array(tensor.view(torch.int16))
-    array.dtype = _BFLOAT16
-    return array
+    bfloat16 = tensor.dtype is torch.bfloat16
+    values = (tensor.view(torch.int16) if bfloat16 else tensor).contiguous().numpy(force=True)
+    # What `Array(tensor)` gives, with one copy of the numbers in place of two.
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(values))
+    data = b"".join([header.getvalue(), values.ravel().data])
+    return Array(_BFLOAT16 if bfloat16 else str(values.dtype), values.shape, _NUMPY, data)
 
 
 @lru_cache(maxsize=1024)

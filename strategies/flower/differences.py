@@ -37,7 +37,7 @@ class Differences(Matrix):
         return Differences([self.models[row] for row in rows], self.base, self.layout)
 
     def columns(self, start: int, stop: int) -> Tensor:
-        block = self._empty(self.rows, stop - start)
+        block = self.empty(self.rows, stop - start)
         return self._write(range(self.rows), start, block)
 
     def surely_finite(self) -> bool:
@@ -49,23 +49,19 @@ class Differences(Matrix):
         return math.isfinite(2 * sum(in_parallel(square, [self.base, *self.models])))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        total = self._empty(1, self.width)[0]
+        total = self.empty(self.width)
         rows = weights.nonzero()[:, 0].tolist()
         factors = weights[rows].to(total).split(_SUM_ROWS)
 
         def accumulate(start: int) -> None:
             stretch = total[start : start + _SUM_COLUMNS].zero_()
-            scratch = self._empty(_SUM_ROWS, len(stretch))
+            scratch = self.empty(_SUM_ROWS, len(stretch))
             for first, factor in zip(range(0, len(rows), _SUM_ROWS), factors, strict=False):
                 group = rows[first : first + _SUM_ROWS]
                 stretch.addmv_(self._write(group, start, scratch[: len(group)]).T, factor)
 
         in_parallel(accumulate, range(0, self.width, _SUM_COLUMNS))
         return total
-
-    def _empty(self, rows: int, width: int) -> Tensor:
-        # NumPy's allocator reuses the last block's pages. Torch's aligned one faults in new ones.
-        return torch.from_numpy(np.empty((rows, width), f"f{self.dtype.itemsize}"))
 
     @np.errstate(over="ignore", invalid="ignore")
     def _write(self, rows: Sequence[int], start: int, block: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from strategies import FedAvg, Median
-from strategies.flower.replies import read_reply
+from strategies.flower.replies import encode, read_reply
 from strategies.layout import Layout
 from strategies.updates import Rejection
 from tests.strategies.federation import content, one_round, record, replies, reply, seeded
@@ -76,6 +76,13 @@ def test_a_claim_of_a_huge_array_is_refused_before_memory_is_taken(array):
     assert result.reason.startswith("corrupt array 'w'")
     assert peak < 20e6
     assert FedAvg().aggregate_train(1, replies((1, {"w": array}))) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "tensor", [torch.tensor(7), torch.ones(0, 2), torch.eye(3)[::2].half(), torch.tensor([True])]
+)
+def test_tensors_are_encoded_as_flower_encodes_them(tensor):
+    assert encode({"w": tensor})["w"] == Array(tensor)
 
 
 def test_a_pickle_is_not_opened():
