@@ -1,5 +1,6 @@
 """Keeping a run within its ε: one account under `central`, and one a client otherwise."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from fl_app.config import RunConfig
 from fl_app.privacy.ledger import Charge, Ledger, Use
 from fl_app.privacy.modes import client_mechanism, noise_of
 from fl_app.privacy.planning import calibrated
-from strategies.privacy import accountant
 from strategies.privacy.accountant import Accountant, Mechanism
 from strategies.privacy.central import CentralPrivacy
 
@@ -100,6 +100,7 @@ class ClientBudgets(_Budget):
         self._rounds = self.privacy.max_participations or config.num_server_rounds
         self._accounts: dict[str, _Account] = {}
         self._retired: set[str] = set()
+        self._spend = functools.cache(self._new_spend)  # An accountant is slow to set up.
         if self.privacy.noise_multiplier or self.privacy.mode == "local":
             self.noise_multiplier = self._multiplier(1)
         for charge in past:
@@ -160,5 +161,8 @@ class ClientBudgets(_Budget):
 
     def _epsilon(self, account: _Account) -> float:
         multiplier = client_mechanism(self.config, account.noise_multiplier, 1)[0].multiplier
-        mechanism = Mechanism(multiplier, account.rate)
-        return accountant.epsilon(mechanism, account.steps, self.privacy.delta)
+        horizon = account.steps // account.rounds * self._rounds
+        return self._spend(Mechanism(multiplier, account.rate), horizon)(account.steps)
+
+    def _new_spend(self, mechanism: Mechanism, horizon: int) -> Callable[[int], float]:
+        return functools.cache(Accountant(mechanism, horizon, self.privacy.delta).epsilon)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from fl_app.tasks.task import Task, forward, overrides
 from strategies.layout import Layout
+from strategies.matrix import Dense
 from strategies.privacy.clipping import clip_factors
 
 Batch = tuple[Any, Tensor]
@@ -47,6 +48,9 @@ class Layerwise(OneByOne):
     def __init__(self, task: Task, model: nn.Module, layout: Layout) -> None:
         super().__init__(task, model, layout)
         self._layers = list(dict.fromkeys(_layers(model)))
+        self._pools = [
+            m for m in model.modules() if type(m) is nn.MaxPool2d and not m.return_indices
+        ]
         self._names = {parameter: name for name, parameter in self.trained.items()}
         for layer in self._layers:
             if type(layer) not in GradSampleModule.GRAD_SAMPLERS:
@@ -79,6 +83,8 @@ class Layerwise(OneByOne):
                 found = {layer.bias: back}
                 if layer.weight in self._names:
                     pairs[self._names[layer.weight]].append((back, inputs[0]))
+            elif type(layer) is nn.Conv2d and _plainly_padded(layer):
+                found = _convolution_gradients(layer, inputs[0], back)
             else:
                 samplers = GradSampleModule.GRAD_SAMPLERS
                 sampler = samplers.get(type(layer), ft_compute_per_sample_gradient)
@@ -104,6 +110,9 @@ class Layerwise(OneByOne):
             return output
 
         hooks = [layer.register_forward_hook(note) for layer in self._layers]
+        for pool in self._pools:  # On a CPU, pooling is up to ten times as quick channels-last.
+            hooks.append(pool.register_forward_pre_hook(lambda _, inputs: _last(*inputs)))
+            hooks.append(pool.register_forward_hook(lambda _, __, output: output.contiguous()))
         try:
             loss = self._summed_loss(forward(self.model, batch[0]), batch[1])
         finally:
@@ -138,5 +147,30 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
         yield from _layers(child)
 
 
+def _plainly_padded(layer: nn.Conv2d) -> bool:
+    return layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+
+
+def _convolution_gradients(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> dict[Any, Tensor]:
+    """As one convolution with a group for each example, which is quicker than unfolding."""
+    count, (filters, *kernel) = len(back), layer.weight.shape
+    weight = torch.nn.grad.conv2d_weight(
+        inputs.flatten(0, 1)[None],
+        (count * filters, *kernel),
+        back.flatten(0, 1)[None],
+        layer.stride,
+        layer.padding,
+        layer.dilation,
+        count * layer.groups,
+    )
+    return {layer.weight: weight.unflatten(0, (count, filters)), layer.bias: back.sum((2, 3))}
+
+
+def _last(images: Tensor) -> Tensor:
+    return images.contiguous(memory_format=torch.channels_last)
+
+
 def _squares(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows.flatten(1), dim=1, dtype=torch.float64).square()
+    return (
+        Dense(rows.flatten(1).to(torch.promote_types(rows.dtype, torch.float32))).norms().square()
+    )

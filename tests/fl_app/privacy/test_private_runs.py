@@ -141,6 +141,7 @@ def test_outputs_differ_between_data_sets_only_through_the_model(run, scalar, mo
 
 def test_the_charge_is_on_disk_before_any_client_trains(run, scalar, tmp_path):
     settings = "privacy.mode=central privacy.noise-multiplier=5 round-timeout=0.05"
+    run(scalar("OwnStep", [1]), "num-server-rounds=1")  # Torch's first step imports for seconds.
     spent = []
     for options in ({"out": tmp_path / "run"}, {"resume": tmp_path / "run"}):
         with pytest.raises(UserError, match="did not end"):
