@@ -78,7 +78,7 @@ def status_of(home: Home) -> Status:
         server=str(home.server),
         running=running,
         certificate_expires=home.certificate_expiry(),
-        run=job and _run(job, progress, running=running),
+        run=_run(job, progress, running=running) if job else None,
         devices=devices,
     )
 

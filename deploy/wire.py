@@ -1,5 +1,7 @@
 """What our agent and server add to Flower's Fleet API. A stock SuperNode ignores all of it."""
 
+import io
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from importlib import metadata
 
@@ -14,11 +16,27 @@ HOLDING = "fl-deploy-holding"
 """Header of a poll: the last request that the agent got, so that a lost one is sent again."""
 WANTED = "fl-deploy-wanted"
 """Header of a poll's answer: the request whose reply the server still waits for."""
+BATCH = "fl-deploy-batch"
+"""Request header: the body is several calls, `packed`. So is the answer, which may stop early."""
 ORDER = "fl-deploy-order"
 """The key of the signed order among a bundle's verifications."""
 
 POLL_SECONDS = 10.0
 """How long the server holds a poll that has nothing to return: well inside any NAT's patience."""
+BATCH_CALLS, BATCH_BYTES = 256, 1 << 19
+"""A batch ends at so many calls, or with the one that takes it past so many bytes."""
+
+
+def packed(parts: Iterable[bytes]) -> bytes:
+    """Several bodies as one, each after its length."""
+    return b"".join(piece for part in parts for piece in (len(part).to_bytes(4), part))
+
+
+def unpacked(body: bytes) -> Iterator[bytes]:
+    """The inverse of `packed`."""
+    stream = io.BytesIO(body)
+    while length := stream.read(4):
+        yield stream.read(int.from_bytes(length))
 
 
 class Cause(IntEnum):

@@ -3,7 +3,7 @@
 import base64
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -67,37 +67,43 @@ class FleetConnection:
         """The device's key, as Flower writes it."""
         return flower.public_key_to_bytes(self.kit.key.public_key())
 
-    def call(self, name: str, request: Proto, answer: type[Answer]) -> Answer:
-        """Make one call."""
-        return answer.FromString(self.post(name, request).content)
-
     def insist(self, name: str, request: Proto, answer: type[Answer]) -> Answer:
         """Make a call until it gets through. Every call of a transfer is safe to repeat."""
-        pause = 0.1
-        while True:
-            try:
-                return self.call(name, request, answer)
-            except Unreachable:
-                time.sleep(pause)
-                pause = min(2 * pause, 2.0)
+        return answer.FromString(self._insist(name, request.SerializeToString(), {}))
+
+    def batch(self, name: str, requests: Sequence[Proto], answer: type[Answer]) -> list[Answer]:
+        """Insist on several calls in one round trip. Only the first few may be answered."""
+        body = wire.packed(request.SerializeToString() for request in requests)
+        content = self._insist(name, body, {wire.BATCH: "1"})
+        return [answer.FromString(part) for part in wire.unpacked(content)]
 
     def post(
         self, name: str, request: Proto, headers: Mapping[str, str] | None = None
     ) -> httpx.Response:
         """Make one call, and return the whole answer."""
+        return self._post(name, request.SerializeToString(), headers or {})
+
+    def _insist(self, name: str, body: bytes, headers: Mapping[str, str]) -> bytes:
+        pause = 0.1
+        while True:
+            try:
+                return self._post(name, body, headers).content
+            except Unreachable:
+                time.sleep(pause)
+                pause = min(2 * pause, 2.0)
+
+    def _post(self, name: str, body: bytes, headers: Mapping[str, str]) -> httpx.Response:
         try:
             response = self._client.post(
-                name,
-                content=request.SerializeToString(),
-                headers={**self._signature(), **(headers or {})},
+                name, content=body, headers={**self._signature(), **headers}
             )
         except httpx.TransportError as error:
             raise self._explain(error) from None
         if response.status_code == httpx.codes.OK:
             return response
         try:
-            body: Any = response.json()
-            cause, text = Cause(body["code"]), printable(body["detail"])
+            told: Any = response.json()
+            cause, text = Cause(told["code"]), printable(told["detail"])
         except (ValueError, KeyError, TypeError):
             raise Unreachable(
                 f"{self.kit.server} answered with HTTP status {response.status_code}"
@@ -125,7 +131,7 @@ class FleetConnection:
         cause: BaseException | None = error
         while cause and not isinstance(cause, ssl.SSLCertVerificationError):
             cause = cause.__cause__ or cause.__context__
-        if cause is None:
+        if not isinstance(cause, ssl.SSLCertVerificationError):
             return Unreachable(
                 f"cannot reach {server} ({str(error) or type(error).__name__}); check that "
                 "`fl-deploy server` runs there, and that its port is open"

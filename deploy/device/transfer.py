@@ -1,5 +1,6 @@
 """Fetching a request's objects and sending a reply's, several at a time."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -15,8 +16,8 @@ from deploy.wire import Cause
 from fl_app.config import RunConfig
 from fl_app.messaging.refusal import APP_FAILED, Refusal
 
-# Each object is a call of its own, so on a long link the round trips must overlap.
-_LANES = 4
+# While one lane waits for an answer, the other keeps a long link busy.
+_LANES = 2
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,18 @@ class Work:
 
 def download(connection: FleetConnection, delivery: Delivery) -> Message:
     """The whole request. The server is then told so, and never sends it again."""
+    contents: dict[str, bytes] = {}
 
-    def fetch(name: str) -> bytes:
-        request = message_pb2.PullObjectRequest(run_id=delivery.run_id, object_id=name)
-        answer = connection.insist("pull-object", request, message_pb2.PullObjectResponse)
-        return answer.object_content
+    def fetch(names: list[str]) -> None:
+        while names:
+            requests = [
+                message_pb2.PullObjectRequest(run_id=delivery.run_id, object_id=name)
+                for name in names[: wire.BATCH_CALLS]
+            ]
+            for answer in connection.batch("pull-object", requests, message_pb2.PullObjectResponse):
+                contents[names.pop(0)] = answer.object_content
 
-    names = objects.names(delivery.tree)
-    with ThreadPoolExecutor(_LANES) as lanes:
-        contents = dict(zip(names, lanes.map(fetch, names), strict=True))
+    _in_lanes(fetch, objects.names(delivery.tree))
     receipt = message_pb2.ConfirmMessageReceivedRequest(
         run_id=delivery.run_id, message_object_id=delivery.ticket
     )
@@ -76,18 +80,26 @@ def upload(connection: FleetConnection, reply: Message) -> None:
     )
     session = connection.insist("push-messages", announcement, fleet_pb2.PushMessagesResponse)
 
-    def push(name: str) -> None:
-        request = message_pb2.PushObjectRequest(
-            run_id=reply.metadata.run_id,
-            session_id=session.session_id,
-            object_id=name,
-            object_content=parts[name].deflate(),
-        )
-        if not connection.insist("push-object", request, message_pb2.PushObjectResponse).stored:
-            raise TurnedAway(Cause.NOT_WANTED, "the server did not take the whole reply")
+    def push(names: list[str]) -> None:
+        while names:
+            requests: list[message_pb2.PushObjectRequest] = []
+            size = 0
+            while names and size < wire.BATCH_BYTES and len(requests) < wire.BATCH_CALLS:
+                content = parts[name := names.pop()].deflate()
+                size += len(content)
+                requests.append(
+                    message_pb2.PushObjectRequest(
+                        run_id=reply.metadata.run_id,
+                        session_id=session.session_id,
+                        object_id=name,
+                        object_content=content,
+                    )
+                )
+            answers = connection.batch("push-object", requests, message_pb2.PushObjectResponse)
+            if not all(answer.stored for answer in answers):
+                raise TurnedAway(Cause.NOT_WANTED, "the server did not take the whole reply")
 
-    with ThreadPoolExecutor(_LANES) as lanes:
-        list(lanes.map(push, dict.fromkeys(session.objects_to_push)))
+    _in_lanes(push, list(dict.fromkeys(session.objects_to_push)))
 
 
 def fetch_bundle(connection: FleetConnection, run_id: int) -> Bundle:
@@ -105,3 +117,9 @@ def decline(connection: FleetConnection, delivery: Delivery, reason: str) -> Non
     """Answer a request with an error, whether or not it was downloaded."""
     error = Error(APP_FAILED, reason)
     upload(connection, Message(error, reply_to=flower.message_from_proto(delivery.header)))
+
+
+def _in_lanes(move: Callable[[list[str]], None], names: list[str]) -> None:
+    share = -(-len(names) // _LANES)
+    with ThreadPoolExecutor(_LANES) as lanes:
+        list(lanes.map(move, [names[lane * share :][:share] for lane in range(_LANES)]))

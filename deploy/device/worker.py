@@ -9,7 +9,7 @@ import torch
 from flwr.app import Message, RecordDict
 
 from deploy import children
-from deploy.device import ledger, transfer
+from deploy.device import transfer
 from deploy.device.connection import FleetConnection, TurnedAway, Untrusted
 from deploy.device.transfer import Work
 from deploy.kit import DeviceState, Kit
@@ -53,6 +53,8 @@ class Session:
         return self._responder.answer(message, self._kit.name)
 
     def _charge(self, multiplier: float, examples: int) -> None:
+        from deploy.device import ledger  # The accountant is slow to import.
+
         work = self._work
         assert work
         mechanism, steps = client_mechanism(work.config, multiplier, examples)

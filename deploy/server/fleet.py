@@ -29,19 +29,19 @@ class Call:
         headers: Mapping[str, str],
         closed: Callable[[], Awaitable[object]],
     ) -> None:
-        self._link, self._device, self._headers, self._closed = link, device, headers, closed
+        self._link, self.device, self._headers, self._closed = link, device, headers, closed
         self._state, self._spool = link.state, link.spool
 
     async def activate_node(self, _: fleet_pb2.ActivateNodeRequest) -> Proto:
         # Flower would lock a restarted device out for a minute.
         self._heard()
-        self._device.starts += 1
-        if errand := self._link.errands.get(self._device.node_id):
+        self.device.starts += 1
+        if errand := self._link.errands.get(self.device.node_id):
             errand.fail("it was restarted")
-        return fleet_pb2.ActivateNodeResponse(node_id=self._device.node_id)
+        return fleet_pb2.ActivateNodeResponse(node_id=self.device.node_id)
 
     async def deactivate_node(self, _: fleet_pb2.DeactivateNodeRequest) -> Proto:
-        self._device.online_until = 0.0
+        self.device.online_until = 0.0
         return fleet_pb2.DeactivateNodeResponse()
 
     async def send_node_heartbeat(self, _: heartbeat_pb2.SendNodeHeartbeatRequest) -> Proto:
@@ -50,7 +50,7 @@ class Call:
 
     async def pull_messages(self, request: fleet_pb2.PullMessagesRequest) -> Proto:
         """Hold the poll until there is news: a request leaves at once, and idling is free."""
-        device = self._device
+        device = self.device
         self._heard()
         device.polls = poll = device.polls + 1
         if not (answer := self._next(request)).messages_list:
@@ -91,7 +91,7 @@ class Call:
         label, tree = request.messages_list[0].metadata, request.message_object_trees[0]
         errand = self._errand(label.run_id)
         _require(label.reply_to_message_id == errand.ticket and errand.reply in (None, tree))
-        _require(label.src_node_id == self._device.node_id and label.message_id == tree.object_id)
+        _require(label.src_node_id == self.device.node_id and label.message_id == tree.object_id)
         names = objects.names(tree)
         if len(names) > 2 * len(errand.objects) + errand.allowance // 65536 + _SPARE_OBJECTS:
             raise _too_large(errand)
@@ -122,11 +122,11 @@ class Call:
         return answer
 
     def _heard(self) -> None:
-        self._device.heard(self._headers.get(wire.INSTALLATION))
+        self.device.heard(self._headers.get(wire.INSTALLATION))
 
     def _next(self, request: fleet_pb2.PullMessagesRequest) -> fleet_pb2.PullMessagesResponse:
-        errand = self._link.errands.get(self._device.node_id)
-        if errand is None or errand.settled.is_set() or self._device.enrolment.revoked:
+        errand = self._link.errands.get(self.device.node_id)
+        if errand is None or errand.settled.is_set() or self.device.enrolment.revoked:
             return fleet_pb2.PullMessagesResponse()
         # Once confirmed, a request has left the spool and is never sent twice: under local
         # privacy a second reply would be a second release.
@@ -141,7 +141,7 @@ class Call:
 
     def _errand(self, run_id: int) -> Errand:
         self._require_run(run_id)
-        errand = self._link.errands.get(self._device.node_id)
+        errand = self._link.errands.get(self.device.node_id)
         if errand is None or errand.lost:
             raise _not_wanted()
         return errand

@@ -1,6 +1,7 @@
 """The public port. It serves the Fleet API to enrolled devices, and has no other route."""
 
 import asyncio
+import itertools
 import ssl
 from typing import Any
 
@@ -21,6 +22,7 @@ from deploy.wire import Cause, Denied
 MAX_BODY = 6 << 20
 """Flower cuts arrays into pieces of at most 5 MiB."""
 FIRST_CALL_SECONDS = 30.0
+_WRITE = 1 << 17
 
 
 class Front:
@@ -40,7 +42,13 @@ class Front:
             stay = denial.cause is Cause.NOT_WANTED
             headers = {} if stay else {"connection": "close"}
             response = JSONResponse(body, denial.cause.status, headers)
-        await response(scope, receive, send)
+        start = {"status": response.status_code, "headers": response.raw_headers}
+        await send({"type": "http.response.start", **start})
+        # Each connection's TLS buffer keeps the size of the largest write that it has seen.
+        for offset in range(0, len(response.body) or 1, _WRITE):
+            piece = response.body[offset : offset + _WRITE]
+            more = offset + _WRITE < len(response.body)
+            await send({"type": "http.response.body", "body": piece, "more_body": more})
 
     async def _answer(self, request: Request) -> Response:
         path = request.scope["raw_path"].decode("latin-1")
@@ -51,20 +59,37 @@ class Front:
                 "submitted with fl-deploy, on the server itself",
             )
         device = self.link.devices.admit(request.headers)
-        try:
-            question: Any = flower.PROTOBUF_REQUEST_TYPES["POST", path].FromString(
-                await _body(request)
-            )
-        except DecodeError:
-            raise Denied(Cause.MALFORMED, "the body is not this call's protobuf") from None
-        if hasattr(question, "node"):
-            # The key says who is calling, whatever the body claims.
-            question.node.node_id = device.node_id
         call = Call(self.link, device, request.headers, request.receive)
-        answer = await ENDPOINTS[path](call, question)
+        body = await _body(request)
+        if wire.BATCH in request.headers:
+            content = await _serve_batch(call, path, body)
+        else:
+            content = await _serve(call, path, body)
         errand = self.link.errands.get(device.node_id)
         headers = {wire.WANTED: errand.ticket if errand and not errand.lost else ""}
-        return Response(answer.SerializeToString(), 200, headers, flower.PROTOBUF_MEDIA_TYPE)
+        return Response(content, 200, headers, flower.PROTOBUF_MEDIA_TYPE)
+
+
+async def _serve(call: Call, path: str, body: bytes) -> bytes:
+    try:
+        question: Any = flower.PROTOBUF_REQUEST_TYPES["POST", path].FromString(body)
+    except DecodeError:
+        raise Denied(Cause.MALFORMED, "the body is not this call's protobuf") from None
+    if hasattr(question, "node"):
+        # The key says who is calling, whatever the body claims.
+        question.node.node_id = call.device.node_id
+    return bytes((await ENDPOINTS[path](call, question)).SerializeToString())
+
+
+async def _serve_batch(call: Call, path: str, body: bytes) -> bytes:
+    if not path.endswith("-object"):
+        raise Denied(Cause.MALFORMED, "only objects travel in batches")
+    answers, size = [], 0
+    for part in itertools.islice(wire.unpacked(body), wire.BATCH_CALLS):
+        answers.append(await _serve(call, path, part))
+        if (size := size + len(answers[-1])) > wire.BATCH_BYTES:
+            break
+    return wire.packed(answers)
 
 
 async def _body(request: Request) -> bytes:
@@ -87,7 +112,11 @@ class _Http(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.loop.call_later(FIRST_CALL_SECONDS, lambda: self.cycle or transport.abort())
+        self.loop.call_later(FIRST_CALL_SECONDS, self._drop_if_silent)
+
+    def _drop_if_silent(self) -> None:
+        if not self.cycle:
+            self.transport.abort()
 
 
 def web_server(link: SuperLink, home: Home) -> tuple[uvicorn.Server, ssl.SSLContext]:

@@ -1,6 +1,5 @@
 """The ServerApp process: one attempt at a job, from the run folder's checkpoint."""
 
-import dataclasses
 import logging
 import sys
 from multiprocessing.connection import Connection
@@ -59,8 +58,7 @@ def run(home: Home, job: Job, channel: Connection) -> None:
     link = ChannelLink(channel, home.spool)
     federation = MessageFederation(task, link, bundle.signed.order.run, link.expected, reporter)
     with RunFolder.resume(job.out) as folder:
-        shipped = dataclasses.replace(folder, config=config)
-        require_learning(run_rounds(task, federation, shipped, reporter.finished))
+        require_learning(run_rounds(task, federation, folder, reporter.finished))
 
 
 def main() -> None:

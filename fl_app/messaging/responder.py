@@ -107,9 +107,10 @@ class Responder:
                 raise Refusal(result.reason.removeprefix("error: "))
             return RecordDict({protocol.METRICS: MetricRecord({COUNT_KEY: 0})})
         trained = self._participant.layout.add(weights, result.values[0].cpu())
+        sender = result.senders[0]
+        del result  # A copy of the model, on a device that may have little memory.
         content = RecordDict({protocol.WEIGHTS: encode(trained)})
         if self._config.privacy.mode != "local":
-            sender = result.senders[0]
             content[protocol.METRICS] = metrics = MetricRecord({COUNT_KEY: sender.count})
             if sender.loss is not None and not self._config.private:
                 metrics[LOSS_KEY] = sender.loss
