@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from strategies import memory
 from strategies.intake import Intake, Tally
 from strategies.layout import Layout, Weights, all_finite
 from strategies.matrix import Window
@@ -99,8 +98,7 @@ class Aggregator:
         total = torch.zeros(layout.size, dtype=layout.dtype) if tally.total is None else tally.total
         if self.privacy:
             return self.privacy.release(total / self.mean.cap, tally.norms, round_number)
-        weight = float(self.mean.weights(tally.voters).sum())
-        return torch.div(total, weight, out=memory.empty_like(total))
+        return total / float(self.mean.weights(tally.voters).sum())
 
     def _combine_cohort(self, layout: Layout, updates: Updates) -> Tensor:
         width = layout.size if self.rule.coordinatewise else layout.trained

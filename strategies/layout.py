@@ -11,8 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from strategies import memory
-
 Weights = dict[str, Tensor]
 """The tensors of a model that travel each round, by name, each in its own dtype."""
 
@@ -132,8 +130,7 @@ class Layout:
         for entry, view in zip(self.entries, self.split(step).values(), strict=True):
             dtype = self._exact(entry)
             change = view.round().to(dtype) if entry.kind is Kind.INTEGER_BUFFER else view
-            old = weights[entry.name].to(dtype)
-            moved[entry.name] = torch.add(old, change, out=memory.empty_like(old)).to(entry.dtype)
+            moved[entry.name] = (weights[entry.name].to(dtype) + change).to(entry.dtype)
         return moved
 
     def _exact(self, entry: Entry) -> torch.dtype:

@@ -9,6 +9,7 @@ from torch import Tensor
 from strategies.flower.arrays import decode, encode, flat_view
 from strategies.flower.differences import Differences
 from strategies.layout import Layout, Weights
+from strategies.reasons import printable
 from strategies.updates import EMPTY, Rejection, Sender, Updates
 
 __all__ = ["COUNT_KEY", "LOSS_KEY", "decode", "encode", "read_replies", "read_reply"]
@@ -16,7 +17,6 @@ __all__ = ["COUNT_KEY", "LOSS_KEY", "decode", "encode", "read_replies", "read_re
 COUNT_KEY = "num-examples"
 LOSS_KEY = "train-loss"
 MOST_EXAMPLES = 10**12
-_LONGEST_REASON = 500
 
 
 class BadReplyError(Exception):
@@ -45,9 +45,7 @@ def read_replies(
             count = read_count(message, count_key)
             models.append(_tensors(only_arrays(message), layout, base))
         except BadReplyError as reason:
-            # The text is partly a stranger's, and goes to logs and terminals.
-            text = "".join(c if c.isprintable() else " " for c in str(reason)[:_LONGEST_REASON])
-            results.append(Rejection(name, text))
+            results.append(Rejection(name, printable(str(reason))))
         else:
             loss = _metric(message, LOSS_KEY)
             loss = loss if isinstance(loss, float) and math.isfinite(loss) else None

@@ -18,6 +18,7 @@ from strategies.flower.replies import BadReplyError, only_arrays, read_count, re
 from strategies.intake import Tally
 from strategies.layout import Layout, Weights
 from strategies.optimizers import ServerOptimizer, Sgd
+from strategies.reasons import printable
 from strategies.rules import Rule
 from strategies.updates import Rejection
 
@@ -79,7 +80,7 @@ class RuleStrategy(FlowerFedAvg):
             try:
                 read_count(message, self.weighted_by_key)
             except BadReplyError as reason:
-                log.warning("Node %s is left out of evaluation: %.500r", name, str(reason))
+                log.warning("Node %s is left out of evaluation: %s", name, printable(str(reason)))
             else:
                 contents.append(message.content)
         return self._metrics(self.evaluate_metrics_aggr_fn, contents) if contents else None

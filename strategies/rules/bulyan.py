@@ -4,24 +4,17 @@ import torch
 from torch import Tensor
 
 from strategies.rules.krum import krum_scores, ranked_distances
-from strategies.rules.rule import Allowance, Rule
+from strategies.rules.rule import Allowance, AllowanceRule
 from strategies.rules.sorting import sorted_columns
 from strategies.updates import Updates
 
 
-class Bulyan(Rule):
+class Bulyan(AllowanceRule):
     """Picks `n − 2f` updates by repeated Krum, then averages the `n − 4f` values nearest each
     coordinate's median. It needs `4f + 3` voters."""
 
     def __init__(self, attackers: int | None = None) -> None:
         self.allowance = Allowance(attackers, per_attacker=4, spare=3)
-
-    @property
-    def least_voters(self) -> int:
-        return self.allowance.least_voters
-
-    def tolerates(self, voters: int) -> int:
-        return self.allowance.among(voters)
 
     def combine(self, updates: Updates) -> Tensor:
         attackers = self.tolerates(len(updates))

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from strategies.rules.rule import Allowance, Rule
+from strategies.rules.rule import Allowance, AllowanceRule
 from strategies.updates import Updates
 
 
-class MultiKrum(Rule):
+class MultiKrum(AllowanceRule):
     """Averages the `select` updates that lie closest to their neighbours; Krum selects one.
 
     Unless `select` is given, all but the attackers are selected. It needs `2f + 3` voters.
@@ -17,13 +17,6 @@ class MultiKrum(Rule):
         if select is not None and select < 1:
             raise ValueError(f"select = {select}: must be at least 1")
         self.allowance, self.select = Allowance(attackers, per_attacker=2, spare=3), select
-
-    @property
-    def least_voters(self) -> int:
-        return self.allowance.least_voters
-
-    def tolerates(self, voters: int) -> int:
-        return self.allowance.among(voters)
 
     def combine(self, updates: Updates) -> Tensor:
         attackers = self.tolerates(len(updates))

@@ -64,3 +64,16 @@ class Allowance:
         if self.attackers is not None:
             return self.attackers
         return max(1, min(voters // 5, (voters - self.spare) // self.per_attacker))
+
+
+class AllowanceRule(Rule):
+    """A rule that is told how many attackers to allow for."""
+
+    allowance: Allowance
+
+    @property
+    def least_voters(self) -> int:
+        return self.allowance.least_voters
+
+    def tolerates(self, voters: int) -> int:
+        return self.allowance.among(voters)

@@ -1,11 +1,12 @@
-"""Stock Flower replies, and a `Grid` whose nodes are functions in this process."""
+"""Rounds on a `Grid` whose nodes are functions in this process."""
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from hypothesis import HealthCheck, settings
 
-FIRST_NODE = 2
+from tests.strategies.messages import FIRST_NODE, content, numbers, record
+
 seeded = settings(
     derandomize=True,
     database=None,
@@ -13,36 +14,6 @@ seeded = settings(
     max_examples=40,
     suppress_health_check=list(HealthCheck),
 )
-
-
-def record(model):
-    """An `ArrayRecord` from a dictionary of arrays, or from numbers for one float32 tensor `w`."""
-    if isinstance(model, ArrayRecord):
-        return model
-    if not isinstance(model, dict):
-        model = {"w": np.atleast_1d(np.asarray(model, np.float32))}
-    return ArrayRecord(
-        {name: a if isinstance(a, Array) else Array(np.asarray(a)) for name, a in model.items()}
-    )
-
-
-def numbers(arrays):
-    return {name: array.numpy() for name, array in arrays.items()}
-
-
-def content(count, model, **metrics):
-    metrics = MetricRecord({"num-examples": count, **metrics})
-    return RecordDict({"arrays": record(model), "metrics": metrics})
-
-
-def reply(node, body):
-    return Message(body, reply_to=Message(RecordDict(), node, "train"))
-
-
-def replies(*clients):
-    """A reply from each `(count, model)`, `RecordDict` or `Error`, on consecutive nodes."""
-    bodies = (c if isinstance(c, RecordDict | Error) else content(*c) for c in clients)
-    return [reply(node, body) for node, body in enumerate(bodies, FIRST_NODE)]
 
 
 def one_round(strategy, base, messages, nodes=None):

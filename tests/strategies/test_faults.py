@@ -10,16 +10,8 @@ from flwr.app import Array, ArrayRecord, Error, MetricRecord, RecordDict
 import strategies
 from strategies import FedAdam, FedAvg, Krum, TrimmedMean
 from strategies.flower.arrays import decode, encode
-from tests.strategies.federation import (
-    LocalGrid,
-    content,
-    numbers,
-    one_round,
-    quadratic,
-    record,
-    replies,
-    reply,
-)
+from tests.strategies.federation import LocalGrid, one_round, quadratic
+from tests.strategies.messages import content, numbers, record, replies, reply
 
 HONEST = [(10, [1, 1]), (10, [2, 2]), (10, [3, 3])]
 WHOLE = Array(np.ones(2, np.float32))

@@ -20,18 +20,8 @@ from strategies.privacy.central import CLIP_RANGE, FIRST_CLIP, CentralPrivacy
 from strategies.privacy.local import privatise
 from strategies.privacy.noise import Noise
 from strategies.updates import Sender
-from tests.strategies.federation import (
-    FIRST_NODE,
-    LocalGrid,
-    content,
-    numbers,
-    one_round,
-    quadratic,
-    record,
-    replies,
-    reply,
-    seeded,
-)
+from tests.strategies.federation import LocalGrid, one_round, quadratic, seeded
+from tests.strategies.messages import FIRST_NODE, content, numbers, record, replies, reply
 
 
 def private(population=10, **settings):

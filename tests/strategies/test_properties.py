@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strategies import RuleStrategy, rules
-from tests.strategies.federation import one_round, replies, seeded
+from tests.strategies.federation import one_round, seeded
+from tests.strategies.messages import replies
 
 ROBUST = {
     "trimmed-mean": rules.TrimmedMean,

@@ -15,7 +15,8 @@ from strategies import FedAvg, Median
 from strategies.flower.replies import encode, read_reply
 from strategies.layout import Layout
 from strategies.updates import Rejection
-from tests.strategies.federation import content, one_round, record, replies, reply, seeded
+from tests.strategies.federation import one_round, seeded
+from tests.strategies.messages import content, record, replies, reply
 
 BASE = {"w": torch.ones(2, 3)}
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -9,7 +9,8 @@ from scipy.spatial.distance import cdist
 from strategies import RuleStrategy, Updates, matrix, rules
 from strategies.rules.sorting import sorted_columns
 from strategies.updates import Sender
-from tests.strategies.federation import one_round, replies
+from tests.strategies.federation import one_round
+from tests.strategies.messages import replies
 
 
 def cohort(rows, width=700):

@@ -6,15 +6,8 @@ from flwr.serverapp import strategy as stock
 
 import strategies
 from strategies import optimizers, rules
-from tests.strategies.federation import (
-    LocalGrid,
-    content,
-    numbers,
-    one_round,
-    quadratic,
-    record,
-    replies,
-)
+from tests.strategies.federation import LocalGrid, one_round, quadratic
+from tests.strategies.messages import content, numbers, record, replies
 
 SETTINGS = {
     "DPFedAvg": {"population": 7, "clip": 1, "noise_multiplier": 0.01},

@@ -12,7 +12,8 @@ from strategies import DPFedAvg, FedAvg, TrimmedMean, Updates
 from strategies.privacy.local import privatise
 from strategies.privacy.noise import Noise
 from strategies.updates import Sender
-from tests.strategies.federation import LocalGrid, content, numbers, one_round, quadratic, replies
+from tests.strategies.federation import LocalGrid, one_round, quadratic
+from tests.strategies.messages import content, numbers, replies
 
 LYING = [(400, 2), (600, 3), (0, 50), (1000, 1000)]
 
