@@ -24,6 +24,7 @@ from fl_app.config.loading import CODE_KEYS
 from fl_app.config.schema import is_user_code
 from fl_app.errors import ConfigError
 from fl_app.messaging.refusal import Refusal
+from fl_app.tables.schema import read_schema
 
 MAX_BYTES = 10 << 20
 """Flower's own limit on a bundle."""
@@ -138,7 +139,8 @@ def _gather(config: RunConfig) -> tuple[dict[str, Path], Settings]:
         places[key] = f"{folder}/{entry.name}:{name}"
     if config.task.schema_file:
         schema = _existing("task.schema", config.task.schema_file)
-        places["task.schema"] = place = f"schema{schema.suffix}"
+        read_schema(schema)  # A slip of the path must not ship a table or a key.
+        places["task.schema"] = place = "schema.toml"
         files[place] = schema
     if sum(path.stat().st_size for path in files.values()) > MAX_BYTES:
         raise ConfigError(f"the run's code and schema are over {MAX_BYTES >> 20} MiB")

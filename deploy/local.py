@@ -3,6 +3,7 @@
 import os
 import socket
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from deploy import children, runs
 from deploy.address import Address
 from deploy.following import follow
 from deploy.home import Home
+from deploy.storage import is_held
 from fl_app.config import RunConfig
+from fl_app.errors import UserError
 from fl_app.messaging.refusal import check_deployable
 
 
@@ -32,8 +35,14 @@ def rehearse(config: RunConfig, devices: int, out: Path | None) -> None:
         kits = [folder / f"device-{index}.kit" for index in range(devices)]
         for index, kit in enumerate(kits):
             home.enroll(kit.stem, kit, partition=index)
-        for arguments in (["server", "--home", home.path], *(["device", kit] for kit in kits)):
-            stack.callback(children.end_tree, children.spawn("deploy", arguments))
+        server = children.spawn("deploy", ["server", "--home", home.path])
+        stack.callback(children.end_tree, server)
+        while not is_held(home.server_lock):
+            if server.poll() is not None:
+                raise UserError("the server did not start")
+            time.sleep(0.05)
+        for kit in kits:
+            stack.callback(children.end_tree, children.spawn("deploy", ["device", kit]))
         job = runs.submit(home, config, out)
         try:
             follow(home, job, patience=0)

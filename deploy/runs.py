@@ -1,5 +1,6 @@
 """The operator's side of a run: submit it, stop it, resume it."""
 
+import sys
 import time
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from fl_app.errors import UserError
 from fl_app.messaging.refusal import check_deployable
 from fl_app.run_folder import RunFolder
 
-_SERVER_START_SECONDS = 15.0
+_SERVER_START_SECONDS = 20.0
 
 
 def submit(home: Home, config: RunConfig, out: Path | None) -> Job:
@@ -66,6 +67,8 @@ def _require_free_server(home: Home) -> None:
         raise UserError(f"run {job.name} is still going on; wait for it, or `fl-deploy stop` it")
     # A script may have started the server a moment ago.
     deadline = time.monotonic() + _SERVER_START_SECONDS
+    if not is_held(home.server_lock):
+        print(f"waiting up to {_SERVER_START_SECONDS:g} s for the server to start", file=sys.stderr)
     while not is_held(home.server_lock):
         if time.monotonic() > deadline:
             raise UserError(f"no server is running for {home.path}; start `fl-deploy server`")

@@ -23,6 +23,8 @@ class Assignment:
     """Under `local` and `record` privacy, each sampled client's noise multiplier."""
     saved_round: int = 0
     """The last round in the server's checkpoint: no resume needs clients' state before it."""
+    counted: Mapping[str, int] = field(default_factory=dict)
+    """Where replies get lost: the round after which a client's SCAFFOLD state is void."""
 
 
 @dataclass(frozen=True)

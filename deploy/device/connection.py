@@ -19,7 +19,9 @@ from fl_app.messaging.refusal import printable
 
 Answer = TypeVar("Answer", bound=Proto)
 
-_TIMEOUT = 2 * wire.POLL_SECONDS
+_TIMEOUT = httpx.Timeout(2 * wire.POLL_SECONDS)
+# On a thin link, much of a piece is yet to leave when the wait for its answer starts.
+_TRANSFER_TIMEOUT = httpx.Timeout(180.0, connect=_TIMEOUT.connect)
 _SIGNATURE_SECONDS = 10.0
 # OpenSSL's verification codes.
 _NOT_YET_VALID, _EXPIRED, _WRONG_NAME = 9, 10, (62, 64)
@@ -50,7 +52,6 @@ class FleetConnection:
         self._client = httpx.Client(
             base_url=f"https://{kit.server}{wire.PREFIX}",
             verify=tls,
-            timeout=_TIMEOUT,
             limits=httpx.Limits(keepalive_expiry=3 * wire.POLL_SECONDS),
             trust_env=not kit.server.is_loopback,
             headers={
@@ -81,21 +82,23 @@ class FleetConnection:
         self, name: str, request: Proto, headers: Mapping[str, str] | None = None
     ) -> httpx.Response:
         """Make one call, and return the whole answer."""
-        return self._post(name, request.SerializeToString(), headers or {})
+        return self._post(name, request.SerializeToString(), headers or {}, _TIMEOUT)
 
     def _insist(self, name: str, body: bytes, headers: Mapping[str, str]) -> bytes:
         pause = 0.1
         while True:
             try:
-                return self._post(name, body, headers).content
+                return self._post(name, body, headers, _TRANSFER_TIMEOUT).content
             except Unreachable:
                 time.sleep(pause)
                 pause = min(2 * pause, 2.0)
 
-    def _post(self, name: str, body: bytes, headers: Mapping[str, str]) -> httpx.Response:
+    def _post(
+        self, name: str, body: bytes, headers: Mapping[str, str], timeout: httpx.Timeout
+    ) -> httpx.Response:
         try:
             response = self._client.post(
-                name, content=body, headers={**self._signature(), **headers}
+                name, content=body, headers={**self._signature(), **headers}, timeout=timeout
             )
         except httpx.TransportError as error:
             raise self._explain(error) from None

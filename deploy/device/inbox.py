@@ -48,9 +48,10 @@ class Inbox:
                     self.wanted = ""
                     self.deliveries.put(error)
                     return
-                if str(error)[:20] != complaint:
+                # Each kind of trouble is logged once, though its details change.
+                if (kind := " ".join(str(error).split()[:2])) != complaint:
                     log.warning("%s. Trying again", error)
-                    complaint = str(error)[:20]
+                    complaint = kind
                 time.sleep(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
 

@@ -16,6 +16,7 @@ from fl_app.messaging.link import Link, Lost, Node
 from fl_app.messaging.protocol import Evaluation, Request
 from fl_app.messaging.refusal import Refusal, printable
 from fl_app.messaging.roll import Member, Roll, Watcher
+from fl_app.messaging.votes import Votes
 from fl_app.tasks.catalogue import build_model, layout_of
 from fl_app.tasks.task import Task
 from strategies.flower.replies import COUNT_KEY, encode, read_reply
@@ -53,6 +54,7 @@ class MessageFederation:
         self._least_voters = build_rule(task.config).least_voters
         self._roll = Roll(link, self._greet, watcher)
         self._members: list[Member] = []
+        self._votes = Votes() if task.config.strategy.name == "scaffold" else None
 
     def roster(self) -> Sequence[str]:
         config, expected = self._config, self._expected()
@@ -69,6 +71,8 @@ class MessageFederation:
         self, assignment: Assignment, cohort: Sequence[int], intake: Intake
     ) -> Iterator[Tally]:
         records = {protocol.WEIGHTS: encode(assignment.weights)}
+        if self._votes:
+            self._votes.begin(assignment)
         if assignment.control is not None:
             records[protocol.CONTROL] = encode({"c": assignment.control})
 
@@ -79,6 +83,7 @@ class MessageFederation:
                 records,
                 round=assignment.round,
                 saved_round=assignment.saved_round,
+                counted=self._votes.last_counted(member.name) if self._votes else None,
                 noise=assignment.noise.get(member.name),
                 examples=member.examples,
             )
@@ -89,6 +94,8 @@ class MessageFederation:
                 self._failed(member, result.reason)
             tally = intake.take_all([result], reused=False)
             del reply, result  # Each holds a model, and the next is about to be read.
+            if self._votes:
+                self._votes.add(tally)
             yield tally
 
     def test(self, weights: Weights) -> Scores | None:

@@ -54,6 +54,8 @@ class Request(Note):
     """In a hello: the server's tensors that never travel."""
     round: int = 0
     saved_round: int = 0
+    counted: int | None = None
+    """Under SCAFFOLD: no later round of this client's has counted."""
     noise: Annotated[float, Field(gt=0)] | None = None
     examples: _Examples | None = None
     """Under `record`: the size for which the server accounts."""

@@ -100,7 +100,10 @@ class Responder:
         weights, arrays = self._weights(message), message.content.array_records
         control = decode(arrays[protocol.CONTROL])["c"] if protocol.CONTROL in arrays else None
         noise = self._noise(client, request)
-        assignment = Assignment(request.round, weights, control, noise, request.saved_round)
+        counted = {} if request.counted is None else {client.name: request.counted}
+        assignment = Assignment(
+            request.round, weights, control, noise, request.saved_round, counted
+        )
         (result,) = self._participant.train(assignment, [client])
         if isinstance(result, Rejection):
             if result.reason != EMPTY:

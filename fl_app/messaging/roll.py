@@ -73,7 +73,7 @@ class Roll:
                 self._first = False
                 self._watcher.waiting("")
                 return sorted(self._members.values(), key=lambda member: name_order(member.name))
-            count = f"{ready} of {expected} devices are ready, and {needed} are needed"
+            count = f"{ready} of {expected} devices ready ({needed} needed)"
             if unwilling > max(expected, len(self._link.nodes())) - needed:
                 raise UserError(f"{count}{self._reasons()}")
             if waited >= timeout:

@@ -29,6 +29,8 @@ class Variates:
         control = assignment.control
         assert control is not None
         files = self._files(name)
+        for made in [made for made in files if made > assignment.counted.get(name, made)]:
+            files.pop(made).unlink()
         if not (earlier := [made for made in files if made < assignment.round]):
             return control
         return control - safetensors.torch.load_file(files[max(earlier)])["c"].to(control.device)

@@ -6,7 +6,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from deploy.bundle import Bundle, Signed
 from fl_app import user_code
-from fl_app.config import anchored, load_config
+from fl_app.config import anchored, load_config, updated
 from fl_app.errors import ConfigError
 from fl_app.messaging.refusal import Refusal
 
@@ -17,7 +17,7 @@ FILES = {
     "nets/__init__.py": "",
     "nets/small.py": "from ..sizes import WIDTH\n",
     "sizes.py": "WIDTH = 7\n",
-    "schema.toml": "label = 'y'\n",
+    "schema.toml": "format = 1\nlabel = 'y'\n[columns]\nx = {}\ny = {}\n",
     "passwords.py": "SECRET = 'hunter2'\n",
     "patients.csv": "y\n1\n",
     "runs/old/summary.json": "{}",
@@ -38,6 +38,11 @@ def test_only_imported_code_and_the_schema_are_shipped(config):
     code = {"task.py", "deploy.py", "nets/__init__.py", "nets/small.py", "sizes.py"}
     ours = {"pyproject.toml", "fl_app_bundle.py", ".info/CONTENT"}
     assert set(names) == {f"code-0/{name}" for name in code} | {"schema.toml"} | ours
+
+
+def test_a_table_in_the_schemas_place_is_not_shipped(config, tmp_path):
+    with pytest.raises(ConfigError, match=r"patients\.csv"):
+        Bundle.build(updated(config, {"task.schema": f"{tmp_path}/project/patients.csv"}), KEY)
 
 
 def test_unpacked_code_runs_without_the_operators_folder(config, tmp_path):

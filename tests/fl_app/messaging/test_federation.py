@@ -138,6 +138,18 @@ def test_a_late_reply_counts_toward_no_round(train):
     assert same(train.model, without)
 
 
+def test_scaffolds_variates_stay_balanced_through_a_lost_reply_and_a_skipped_round(train, tmp_path):
+    def lose(index, request, reply):
+        lost = (index == 1 and in_round(2, request)) or (index and in_round(3, request))
+        return None if lost else reply
+
+    run = train("strategy.name=scaffold num-server-rounds=4 round-timeout=0.05", lose)
+    assert [record.voters for record in run.records] == [3, 2, 1, 3]
+    clients = [load_file(path)["c"] for path in tmp_path.glob("fl-app/*/*/4.safetensors")]
+    server = load_file(tmp_path / "run-0" / "checkpoint.safetensors")["state/control.c"]
+    assert (sum(clients) / 3 - server).abs().max() < 1e-3 * server.abs().max()
+
+
 def test_a_round_without_a_quorum_is_skipped(train):
     run = train("round-timeout=0.05", lambda i, q, reply: None if i and in_round(2, q) else reply)
     assert [record.skipped for record in run.records] == [
