@@ -1,16 +1,16 @@
 """Where virtual clients run: on Ray actors, or in this process."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from fl_app.errors import ConfigError
 from fl_app.tasks.task import Task
 from simulation.allocator import keep_freed_memory
+from simulation.backend_config import client_resources
 from simulation.worker import Worker
 
 Shared = TypeVar("Shared")
@@ -65,12 +65,7 @@ def open_backend(
     options = dict(backend_config or {})
     if name not in (None, "ray", "inline"):
         raise ConfigError(f"backend = {name!r}: must be ray or inline")
-    for key, value in options.items():
-        if key not in ("init_args", "client_resources") or not isinstance(value, Mapping):
-            raise ConfigError(
-                f"backend-config: {key!r} is not the object init_args or client_resources"
-            )
-    _check_resources(options.get("client_resources", {}))
+    resources = client_resources(options)
     keep_freed_memory()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # More fight the workers for the cores, and change the bits of sums.
@@ -80,17 +75,7 @@ def open_backend(
             return
         from simulation.ray_backend import ray_backend  # The inline back end works without Ray.
 
-        with ray_backend(options.get("init_args", {}), options.get("client_resources", {})) as pool:
+        with ray_backend(options.get("init_args", {}), resources) as pool:
             yield pool
     finally:
         torch.set_num_threads(threads)
-
-
-def _check_resources(resources: Mapping[str, object]) -> None:
-    for key, value in resources.items():
-        if key not in ("num_cpus", "num_gpus"):
-            raise ConfigError(f"client_resources: {key!r} is not num_cpus or num_gpus")
-        number = isinstance(value, int | float) and not isinstance(value, bool)
-        least = 0.01 if key == "num_cpus" else 0
-        if not (number and least <= cast(float, value) < math.inf):
-            raise ConfigError(f"client_resources: {key} = {value!r}: must be at least {least}")

@@ -45,7 +45,7 @@ class Parcel:
 def pack(value: object, file: Path | None = None) -> Parcel:
     """Wrap a value. A `file` is for a reader on this machine, and must not be reused before."""
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(stream, 5, buffer_callback=buffers.append).dump(value)
+    _Pickler(stream, 5, buffer_callback=buffers.append).dump(value)  # type: ignore[no-untyped-call]
     arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
     sizes = [array.size for array in arrays]
     if file is None or sum(sizes) > _LARGEST_IN_FILE:
@@ -55,12 +55,12 @@ def pack(value: object, file: Path | None = None) -> Parcel:
     return Parcel(stream.getvalue(), [], sizes, file)
 
 
-class _Pickler(ray.cloudpickle.CloudPickler):  # type: ignore[misc,name-defined]
+class _Pickler(ray.cloudpickle.CloudPickler):
     def reducer_override(self, value: object) -> Any:
         if type(value) is nn.Parameter:  # It may be trained in place, so it is never shared.
             return _parameter, (value.data, value.requires_grad)
         if type(value) is not Tensor or value.requires_grad or not _is_plain(value):
-            return super().reducer_override(value)
+            return super().reducer_override(value)  # type: ignore[no-untyped-call]
         flat = value.cpu().contiguous().as_strided([value.numel()], [1])
         return _tensor, (flat.view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
 

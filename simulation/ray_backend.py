@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from fl_app import user_code
-from fl_app.errors import ConfigError, UserError, describe
+from fl_app.errors import UserError, describe
 from fl_app.tasks.task import Task
 from simulation import patience
 from simulation.backends import Item, Result, Shared
 from simulation.parcels import pack
 from simulation.ray_actor import Actor
-from simulation.ray_session import ray, ray_session
+from simulation.ray_session import capacity, ray, ray_session
 from simulation.worker import Worker
 
 _TRIES = 3
@@ -49,13 +49,7 @@ class RayBackend:
         self.distributed = any(n["NodeManagerHostname"] != socket.gethostname() for n in nodes)
         cpus = resources.get("num_cpus", 1)
         gpus = resources.get("num_gpus", int(any(n["Resources"].get("GPU") for n in nodes)))
-        needs = {kind: need for kind, need in (("CPU", cpus), ("GPU", gpus)) if need}
-        self._most = sum(
-            min(int(node["Resources"].get(kind, 0) / need + 1e-9) for kind, need in needs.items())
-            for node in nodes
-        )
-        if not self._most:
-            raise ConfigError(f"client_resources: no Ray node has {cpus} CPUs and {gpus} GPUs")
+        self._most = capacity(cpus, gpus)
         self._remote = ray.remote(num_cpus=cpus, num_gpus=gpus)(Actor)
         self._scratch, self._failures = scratch, Counter[int | None]()
         self._idle: list[_Slot] = []

@@ -18,12 +18,12 @@ from typing import Any
 
 import psutil
 import ray
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from fl_app.errors import ConfigError, UserError, describe
 from simulation.allocator import ENVIRONMENT
 
-__all__ = ["ray", "ray_session", "restore_home"]
+__all__ = ["capacity", "ray", "ray_session", "restore_home"]
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -74,6 +74,23 @@ def ray_session(init_args: Mapping[str, Any] | None = None) -> Iterator[None]:
             yield
         finally:
             _stop(daemons)
+
+
+def capacity(cpus: float, gpus: float) -> int:
+    """How many workers of this size the nodes hold. It is at least one."""
+    needs = {kind: need for kind, need in (("CPU", cpus), ("GPU", gpus)) if need}
+    count = sum(
+        min(int(node["Resources"].get(kind, 0) / need + 1e-9) for kind, need in needs.items())
+        for node in ray.nodes()
+        if node["Alive"]
+    )
+    if not count:
+        total = ray.cluster_resources()
+        raise ConfigError(
+            f"client_resources asks for {cpus:g} CPUs and {gpus:g} GPUs a client, and Ray has "
+            f"{total.get('CPU', 0):g} and {total.get('GPU', 0):g}; ask for less"
+        )
+    return count
 
 
 def restore_home() -> None:

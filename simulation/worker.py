@@ -15,9 +15,10 @@ from fl_app.federation import Assignment, ClientScores
 from fl_app.participant import Participant, Results
 from fl_app.tasks.examples import size_of, subset, take, to_model
 from fl_app.tasks.task import Client, ClientData, Task, forward
-from fl_app.training.jobs import Job, Trainer
+from fl_app.training.jobs import Job
 from simulation import attacks
-from simulation.cohort import choose_trainer
+from simulation.cohort import choose_trainer, for_evaluation
+from simulation.cohort.trainer import CohortTrainer
 from simulation.patience import blamed
 from strategies import randomness
 from strategies.intake import Intake, Tally
@@ -43,15 +44,14 @@ class Worker(Participant):
         self._names, config = task.clients(), self.config
         self._attackers = attacks.attackers(config, len(self._names))
         self._empty = attacks.chosen("empty", config.attack.empty, len(self._names), config.seed)
-
-    @functools.cached_property
-    def trainer(self) -> Trainer:
-        return self._choice[0]
+        self._evaluator = self.model
+        with blamed("choosing a trainer", config.round_timeout):
+            self._reason = self._choose()
 
     def do_describe(self, _: None, __: None) -> tuple[int, bool, str]:
         """How many clients the trainer likes at once, whether on a GPU, and which it is and why."""
-        with blamed("choosing a trainer", self.config.round_timeout):
-            return self.trainer.width, self.device.type != "cpu", self._choice[1]
+        with blamed("choosing a trainer"):
+            return self.trainer.width, self.device.type != "cpu", self._reason
 
     def do_train(self, shared: tuple[Assignment, Intake], chunk: Sequence[int]) -> Tally:
         """Train some clients, and reduce their updates as far as the rule allows."""
@@ -71,7 +71,7 @@ class Worker(Participant):
         assert self._server_data is not None
         with blamed("evaluation", self.config.round_timeout):
             self.layout.load(self.model, weights)
-            return score(self.task, self.model, subset(self._server_data, np.array(rows)))
+            return score(self.task, self._evaluator, subset(self._server_data, np.array(rows)))
 
     def do_evaluate(self, weights: Weights, chunk: Sequence[int]) -> list[ClientScores]:
         """Some clients' scores on their own held-out examples. One that fails has none."""
@@ -116,12 +116,19 @@ class Worker(Participant):
     def _server_data(self) -> torch.utils.data.Dataset[object] | None:
         return self.task.server_data()
 
-    @functools.cached_property
-    def _choice(self) -> tuple[Trainer, str]:
-        """The same in every worker, since it follows from the model and one fixed client."""
-        reference = Participant.trainer.func(self)
+    def _choose(self) -> str:
+        """Choose the trainer, alike in every worker: from the first model and one fixed client."""
         if self.config.privacy.mode == "record":
-            return reference, "per-client trainer with DP-SGD, as privacy.mode = record needs"
+            return "per-client trainer with DP-SGD, as privacy.mode = record needs"
+        if (sample := self._sample()) is None:
+            return "per-client trainer, since the first clients have no examples"
+        self.trainer, reason = choose_trainer(self.task, self.model, self.layout, sample)
+        if isinstance(self.trainer, CohortTrainer):
+            self._evaluator = for_evaluation(self.model, sample)
+        return reason
+
+    def _sample(self) -> Job | None:
+        """The job of the first client that fills a batch, or else of the largest."""
         control = torch.zeros(self.layout.trained, dtype=self.layout.dtype)
         assignment, best = Assignment(0, {}, control), None
         for client in map(self._client, range(min(len(self._names), _MOST_CANDIDATES))):
@@ -130,9 +137,7 @@ class Worker(Participant):
                 best = job
             if best and best.count >= self.config.train.batch_size:
                 break
-        if best is None:
-            return reference, "per-client trainer, since the first clients have no examples"
-        return choose_trainer(self.task, self.model, self.layout, best)
+        return best
 
     def _readable(self, client: Client) -> bool:
         try:

@@ -1,5 +1,7 @@
 """Choosing a trainer from a model's structure: never from its name, and never by a timing."""
 
+import copy
+import pickle
 import random
 from dataclasses import replace
 
@@ -7,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.utils._pytree import tree_map_only
 
 from fl_app.errors import ConfigError, describe
 from fl_app.tasks.examples import take, to_model
-from fl_app.tasks.task import Task, overrides
+from fl_app.tasks.task import Task, forward, overrides
 from fl_app.training.jobs import Job, Trainer
 from fl_app.training.per_client import PerClientTrainer
 from simulation.cohort.chain import Chain
@@ -53,6 +56,8 @@ def choose_trainer(
         raise ConfigError(
             f"train.trainer = cohort: this model cannot be batched ({reason}); use auto"
         )
+    if like.is_cpu:
+        _try_channels_last(task, model, sample)
     return reference, f"per-client trainer, since the model is not batched here: {reason}"
 
 
@@ -77,7 +82,7 @@ def checked_engine(
 
     model.train()
     first = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    unseen = _python_state(model)
+    unseen = _python_state(task, model)
     try:
         probe = kind(task, model, layout, Descent(rate=1.0), inputs)
         updates, _ = probe.train(layout.tensors(model), lineup)
@@ -85,7 +90,7 @@ def checked_engine(
     finally:
         for name, buffer in first.items():
             model.get_buffer(name).copy_(buffer)
-    if _python_state(model) != unseen:
+    if _python_state(task, model) != unseen:
         raise Unbatchable("its forward pass counts its calls or draws numbers outside torch")
     found, weights = layout.split(updates.dense()[1]), layout.tensors(model)
     floor = 1e-3 * expected[: layout.trained].norm()
@@ -96,11 +101,32 @@ def checked_engine(
     return kind(task, model, layout, Descent.of(task.config), inputs)
 
 
-def _python_state(model: nn.Module) -> object:
+def _try_channels_last(task: Task, model: nn.Module, sample: Job) -> None:
+    """Lay kernels out as oneDNN wants them, unless the model's views cannot follow."""
+    if nn.Conv2d not in map(type, model.modules()) or overrides(task, "train_step"):
+        return
+    try:
+        trial = _channels_last(copy.deepcopy(model))
+        inputs, target = to_model(take(sample.data, sample.batches[0]), next(model.parameters()))
+        task.loss(forward(trial.train(), inputs), target).backward()
+        forward(trial.eval(), inputs)
+    except Exception:  # Whatever it was, the model is left as its author wrote it.
+        return
+    _channels_last(model)
+
+
+def _channels_last(model: nn.Module) -> nn.Module:
+    for layer in model.modules():
+        if type(layer) is nn.Conv2d:
+            layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+    return model
+
+
+def _python_state(task: Task, model: nn.Module) -> object:
     """What can make one step differ from the next without showing in torch's calls."""
-    values = (value for module in model.modules() for value in vars(module).values())
+    values = (value for owner in (task, *model.modules()) for value in vars(owner).values())
     numbers = [repr(value) for value in values if isinstance(value, int | float)]
-    return numbers, random.getstate(), repr(np.random.get_state()[2:])
+    return numbers, random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _module_step(
@@ -110,7 +136,13 @@ def _module_step(
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     with KeyedDropout(seed.to(batch[0].device)):
-        loss = task.loss(functional_call(model, buffers, batch[0].clone()), batch[1])
+        output = functional_call(model, buffers, batch[0].clone())
+    generator = torch.get_rng_state()
+    if task.loss(tree_map_only(Tensor, Tensor.detach, output), batch[1]).requires_grad:
+        raise Unbatchable("its loss reads parameters, not the output alone")
+    if not torch.equal(generator, torch.get_rng_state()):
+        raise Unbatchable("its loss draws random numbers")
+    loss = task.loss(output, batch[1])
     gradients = torch.autograd.grad(loss, list(trained.values()))
     moved = {n: p.data - g for (n, p), g in zip(trained.items(), gradients, strict=True)}
     update = batch[0].new_empty(layout.size, dtype=layout.dtype)

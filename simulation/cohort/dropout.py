@@ -33,7 +33,7 @@ def mask(seed: Tensor, site: int, shape: Sequence[int], rate: float, like: Tenso
     places = torch.arange(math.prod(shape), dtype=torch.int32, device=like.device)
     bits = _mix(_mix(_mix(places) + site) ^ seed[..., None])
     kept = (bits >> 1) >= round((rate - 0.5) * 2**31)
-    return kept.to(like.dtype).mul_(1 / (1 - rate) if rate < 1 else 0).unflatten(-1, shape)
+    return kept.to(like.dtype).mul_(1 / (1 - rate) if rate < 1 else 0).view(*seed.shape, *shape)
 
 
 class KeyedDropout(TorchFunctionMode):

@@ -155,6 +155,6 @@ class PerExample:
 
         def backward(errors: Tensor, _: bool) -> Tensor:
             (before,) = torch.autograd.grad(output, batch, errors.flatten(0, 1))
-            return before.unflatten(0, inputs.shape[:2])
+            return before.reshape(inputs.shape)
 
         return output.detach().unflatten(0, inputs.shape[:2]), backward

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from fl_app.tasks.examples import Rows, resolve, take, to_model
 from fl_app.training.jobs import Job
@@ -33,19 +32,23 @@ class Lineup:
         self._rows = np.concatenate(rows)
         first = self.sources[0]
         shared = type(first) is TensorDataset and all(source is first for source in self.sources)
-        self.pool: Dataset[Any] | None = first if shared else None
+        self.pool: TensorDataset | None = first if shared else None
         """The tensors that hold every client's examples, if there are such."""
 
-    def batch(self, step: int, clients: Rows) -> tuple[Tensor, Tensor]:
+    def batch(self, step: int, clients: Rows | slice) -> tuple[Tensor, Tensor]:
         """Inputs and targets as `[clients, examples, ...]`. A short batch repeats its last row."""
         sizes = self.sizes[step, clients, None]
         places = np.minimum(np.arange(sizes.max()), sizes - 1)
         rows = self._rows[self._starts[step, clients, None] + places]
         if self.pool is not None:
-            inputs, target = (t.unflatten(0, rows.shape) for t in take(self.pool, rows.ravel()))
+            index = torch.from_numpy(rows.ravel()).to(self.pool.tensors[0].device)
+            inputs, target = (
+                tensor.index_select(0, index).view(*rows.shape, *tensor.shape[1:])
+                for tensor in self.pool.tensors
+            )
             return to_model((inputs, target), self.like)
-        batches = []
-        for client, own, size, place in zip(clients, rows, sizes[:, 0], places, strict=True):
+        batches, numbers = [], np.arange(len(self.jobs))[clients]
+        for client, own, size, place in zip(numbers, rows, sizes[:, 0], places, strict=True):
             # A data set may augment its examples at random.
             seed = randomness.integer("examples", *self.jobs[client].key, step)
             torch.default_generator.manual_seed(seed)

@@ -58,6 +58,8 @@ class Copies:
 
     def times(self, inputs: Tensor) -> Tensor:
         """`inputs @ weight.T`, for each client."""
+        if not self.descent:
+            return product(inputs.flatten(0, 1), self.origin.T).view(*inputs.shape[:2], -1)
         return product(inputs, self.value[: len(inputs)].mT)
 
     def back(self, errors: Tensor) -> Tensor:
@@ -80,7 +82,8 @@ class Copies:
         torch.sub(self.value, self.origin, out=out)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return torch.tensordot(weights, self._change, 1)
+        total: Tensor = torch.tensordot(weights, self._change, 1)
+        return total
 
     def squares(self) -> Tensor:
         return Dense(self._change.flatten(1)).norms().square()
@@ -115,7 +118,7 @@ class Factors:
         return self._product(errors, self.origin, self.errors, self.inputs)
 
     def _product(self, batch: Tensor, origin: Tensor, near: Tensor, far: Tensor) -> Tensor:
-        result = product(batch.flatten(0, 1), origin).unflatten(0, batch.shape[:2])
+        result = product(batch.flatten(0, 1), origin).view(*batch.shape[:2], -1)
         if seen := self.ends[self.step]:
             past = slice(len(batch)), slice(seen)
             overlaps = torch.bmm(batch, near[past].mT).mul_(self.scales[self.step, :seen])

@@ -40,7 +40,8 @@ def recognise(model: nn.Module, inputs: Tensor) -> list[Layer]:
     chains = []
     # What depends on the size of the batch shows as a difference between the two.
     for size in (2, 3):
-        with torch.enable_grad(), _Recorder(model, inputs[[0] * size]) as recorder:
+        recorder = _Recorder(model, inputs[[0] * size])
+        with torch.enable_grad(), recorder:
             if model(recorder.current) is not recorder.current:
                 raise Unbatchable("its output is not that of its last layer")
         chains.append(recorder.layers)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from fl_app.tasks.task import Task
 from simulation.cohort.descent import Descent
@@ -48,7 +48,7 @@ class Vectorised:
         self.first_buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         self.example_bytes = 3 * self._saved_bytes(inputs) / len(inputs)
         self.origin = torch.zeros(layout.trained, dtype=layout.dtype, device=self.device)
-        self._pool: tuple[Dataset[Any], Dataset[Any]] | None = None
+        self._pool: tuple[TensorDataset, TensorDataset] | None = None
         self._allocate(0, corrected=False)
 
     def _saved_bytes(self, inputs: Tensor) -> int:
@@ -132,9 +132,9 @@ class Vectorised:
         with KeyedDropout(seed), _Embeddings():
             return self.task.loss(functional_call(self.model, tensors, inputs), target)
 
-    def _resident(self, pool: Dataset[Any] | None) -> Dataset[Any] | None:
+    def _resident(self, pool: TensorDataset | None) -> TensorDataset | None:
         """The clients' shared examples on the device, where they stay, if they fit."""
-        if not isinstance(pool, TensorDataset) or sum(t.nbytes for t in pool.tensors) > self.budget:
+        if pool is None or sum(t.nbytes for t in pool.tensors) > self.budget:
             return pool
         if self._pool is None or self._pool[0] is not pool:
             self._pool = pool, TensorDataset(*(t.to(self.device) for t in pool.tensors))

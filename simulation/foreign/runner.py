@@ -15,7 +15,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 from fl_app.config import Settings
-from fl_app.errors import ConfigError, UserError, describe
+from fl_app.errors import UserError, describe
+from simulation.backend_config import client_resources
 from simulation.flower_private import SUPERLINK_NODE_ID, Run, act_as
 from simulation.foreign.actors import ray_workers
 from simulation.foreign.grid import VirtualGrid
@@ -44,7 +45,7 @@ def run_app(
     Raises:
         UserError: if the app cannot be loaded, or its ServerApp raises.
     """
-    project, resources = read_project(app, settings), _client_resources(backend_config)
+    project, resources = read_project(app, settings), client_resources(backend_config)
     nodes = num_supernodes or DEFAULT_NODES
     run = replace(Run.create_empty(secrets.randbits(63)), override_config=dict(settings))
     act_as(run.run_id, SUPERLINK_NODE_ID)
@@ -72,16 +73,3 @@ def run_app(
         except Exception as error:
             traceback.print_exc()
             raise UserError(f"the ServerApp failed: {describe(error)}") from error
-
-
-def _client_resources(backend_config: Mapping[str, Any]) -> Mapping[str, float]:
-    for key, value in backend_config.items():
-        if key not in ("init_args", "client_resources", "actor") or not isinstance(value, Mapping):
-            raise ConfigError(f"backend-config: {key!r} is not init_args or client_resources")
-    resources: Mapping[str, float] = backend_config.get("client_resources", {})
-    for key, value in resources.items():
-        if key not in ("num_cpus", "num_gpus"):
-            raise ConfigError(f"client_resources.{key}: no such key; use num_cpus or num_gpus")
-        if not isinstance(value, int | float) or not (value > 0 or (key, value) == ("num_gpus", 0)):
-            raise ConfigError(f"client_resources.{key} = {value!r}: must be a number above 0")
-    return resources

@@ -106,9 +106,8 @@ def test_a_tasks_own_loss(kind):
 
     inputs = examples((6,)).tensors[0]
     data = TensorDataset(inputs, inputs[:, 0].sin())
-    rig = Rig(
-        lambda: nn.Sequential(nn.Linear(6, 5), nn.ELU(), nn.Linear(5, 1)), data, task=Regression
-    )
+    model = nn.Sequential(nn.Linear(6, 5), nn.ELU(), nn.Linear(5, 1))
+    rig = Rig(lambda: model, data, task=Regression, sizes=(12, 12, 12, 11, 10, 10, 7))
     rig.check(batched(rig, kind))
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from fl_app.errors import ConfigError
 from fl_app.training.per_client import PerClientTrainer
+from simulation.cohort import for_evaluation
 from simulation.cohort.trainer import CohortTrainer
 from tests.simulation.cohort.rig import CHAINS, OTHERS, Given, Rig, Words, examples
 
@@ -110,3 +111,44 @@ def test_the_config_can_insist_on_either_trainer():
     rig = Rig(lambda: Words(True), examples((7,), torch.int64), {"train.trainer": "cohort"})
     with pytest.raises(ConfigError, match="cannot be batched"):
         rig.choose()
+
+
+@pytest.mark.parametrize("views", [False, True])
+def test_kernels_go_channels_last_only_if_the_model_can_follow(views):
+    class Normed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Tanh())
+            self.out = nn.Linear(36, 4)
+
+        def forward(self, x):
+            x = self.body(x)
+            return self.out(x.view(len(x), -1) if views else x.flatten(1))
+
+    rig = Rig(Normed, (2, 5, 5))
+    expected = rig.reference()
+    found = rig.run(rig.choose()[0])
+    assert rig.model.body[0].weight.is_contiguous() == views
+    for name, (update, *_) in expected.items():
+        torch.testing.assert_close(found[name][0], update)
+
+
+def test_a_loss_that_reads_parameters_is_not_batched():
+    class Penalised(Given):
+        def loss(self, output, target):
+            return super().loss(output, target) + 1e-6 * rig.model[1].weight.square().sum()
+
+    rig = Rig(*CHAINS["logistic"], task=Penalised)
+    assert "reads parameters" in rig.choose()[1]
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_evaluation_in_lanes_gives_the_modules_outputs(name):
+    rig = Rig(*CHAINS[name], dtype=torch.float32)
+    lanes = for_evaluation(rig.model, rig.jobs[0])
+    assert lanes is not rig.model
+    rig.layout.load(rig.model, {key: 1.5 * tensor for key, tensor in rig.weights.items()})
+    for size in (1, 16, 21):
+        inputs = torch.randn(size, *CHAINS[name][1])
+        with torch.no_grad():
+            torch.testing.assert_close(lanes(inputs), rig.model.eval()(inputs))
