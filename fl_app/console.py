@@ -11,17 +11,18 @@ from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeR
 from fl_app.config import RunConfig
 from fl_app.errors import UserError
 from fl_app.records import Measured, RoundRecord, Summary
+from strategies.reasons import printable
 
 _PLAIN_LINES = 10
 _MOST_SITES = 12
 
 # Users' text is never markup.
-_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _say(self.format(record))
+        say(self.format(record))
 
 
 def show_log(*packages: str, verbose: bool = False) -> None:
@@ -43,7 +44,7 @@ def progress(config: RunConfig, first_round: int = 1) -> Iterator[Callable[[Roun
     ]
     if config.privacy.mode != "central":  # There, a round's time tells the size of its cohort.
         columns.append(TimeRemainingColumn())
-    bar = Progress(*columns, console=_console, transient=True, disable=not _console.is_terminal)
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     row, scores = bar.add_task("", total=total, completed=first_round - 1), ""
 
     def on_round(record: RoundRecord) -> None:
@@ -51,9 +52,9 @@ def progress(config: RunConfig, first_round: int = 1) -> Iterator[Callable[[Roun
         scores = _scores(record) if record.evaluated_on else scores
         spent = "" if record.epsilon is None else f"ε {record.epsilon:.3g}"
         text = "  ".join(filter(None, [scores, spent]))
-        bar.update(row, completed=record.round, description=_printable(text))
+        bar.update(row, completed=record.round, description=printable(text))
         if bar.disable and record.round % max(1, total // _PLAIN_LINES) == 0:
-            _say(f"round {record.round}/{total}  {text}".rstrip())
+            say(f"round {record.round}/{total}  {text}".rstrip())
         news = [(record.skipped, f"skipped: {record.skipped}")] if record.skipped else []
         news += [
             (left.reason, f"{left.client} left out: {left.reason}") for left in record.left_out
@@ -61,7 +62,7 @@ def progress(config: RunConfig, first_round: int = 1) -> Iterator[Callable[[Roun
         for reason, line in news:  # Each reason once; `metrics.jsonl` has them all.
             if reason not in told and len(told) < 2 * _PLAIN_LINES:
                 told.add(reason)
-                _say(f"round {record.round}: {line}")
+                say(f"round {record.round}: {line}")
 
     with bar:
         yield on_round
@@ -71,25 +72,25 @@ def print_summary(summary: Summary, path: Path) -> None:
     """A few lines on how a run ended, and where its results are."""
     skipped = f", {summary.skipped_rounds} skipped" if summary.skipped_rounds else ""
     took = "" if summary.seconds is None else f" in {summary.seconds:,.1f} s"
-    _say(f"{summary.status.capitalize()}: {summary.rounds} rounds{skipped}{took}")
+    say(f"{summary.status.capitalize()}: {summary.rounds} rounds{skipped}{took}")
     if summary.evaluated_on:
         where = "the server's" if summary.evaluated_on == "server" else "the clients' pooled"
-        _say(f"{_scores(summary)}  (on {where} held-out data)")
+        say(f"{_scores(summary)}  (on {where} held-out data)")
     if len(summary.client_results) <= _MOST_SITES:
         for site in summary.client_results:
-            _say(f"  {site.client}: {_scores(site)}  ({site.examples:,} held-out examples)")
+            say(f"  {site.client}: {_scores(site)}  ({site.examples:,} held-out examples)")
     if terms := summary.privacy:
-        _say(f"{terms.mode} privacy: ε = {summary.epsilon:.6g} at δ = {terms.delta:g}")
+        say(f"{terms.mode} privacy: ε = {summary.epsilon:.6g} at δ = {terms.delta:g}")
     for note in summary.notes:
-        _say(note)
-    _say(f"Run folder: {path}")
+        say(note)
+    say(f"Run folder: {path}")
 
 
 def require_learning(summary: Summary) -> None:
     """Raise `UserError` if no round moved the model."""
     if not summary.learned:
         cause = summary.last_skip or "the privacy budget does not cover one round"
-        raise UserError(f"nothing was learned: {_printable(cause)}")
+        raise UserError(f"nothing was learned: {printable(cause)}")
 
 
 def _scores(scores: Measured) -> str:
@@ -99,9 +100,6 @@ def _scores(scores: Measured) -> str:
     return "  ".join(parts)
 
 
-def _say(text: str) -> None:
-    _console.print("\n".join(map(_printable, text.split("\n"))))
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
+def say(text: str) -> None:
+    """Print lines as plain text, above any progress bar."""
+    console.print("\n".join(printable(line, None) for line in text.split("\n")))

@@ -3,6 +3,6 @@
 _LONGEST_REASON = 500
 
 
-def printable(text: str) -> str:
+def printable(text: str, longest: int | None = _LONGEST_REASON) -> str:
     """A peer's text as one short line, with nothing in it that a terminal would obey."""
-    return "".join(c if c.isprintable() else " " for c in text[:_LONGEST_REASON])
+    return "".join(c if c.isprintable() else " " for c in text[:longest])

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from fl_app.console import _printable as printable
 from fl_app.report.comparison import CellResult, Results, Spread
 from fl_app.report.page import Shade, Shaded, Table
 from fl_app.report.wording import MISSING, bound, counted
+from strategies.reasons import printable
 
 CSV = "results.csv"
 
@@ -140,7 +140,7 @@ def to_csv(results: Results) -> str:
 
 def _inert(text: str) -> str:
     """Text that a spreadsheet will not take for a formula."""
-    text = printable(text)
+    text = printable(text, None)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

@@ -8,6 +8,7 @@ import typer
 from fl_app.config import read_settings
 from fl_app.errors import ConfigError, UserError
 from simulation import options
+from simulation.backend_config import client_resources
 
 _VARY = "A key and its values. A value that ends in .toml is a file of several settings. Repeat it."
 _RESUME = (
@@ -35,6 +36,7 @@ def command(
     if out and resume:
         raise ConfigError("--out and --resume exclude each other: give one folder")
     base, ray_options = read_settings(run_config or []), options.parse_json(backend_config)
+    client_resources(ray_options)  # A mistake in them should leave no folder behind.
     if num_supernodes is not None:
         base["num-supernodes"] = num_supernodes
     axes, root = [parse_axis(text) for text in vary or []], Path.cwd()

@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fl_app.config import RunConfig, Settings, anchored, load_config, to_toml
-from fl_app.config.loading import PATH_KEYS, fields, unknown_key
-from fl_app.config.sources import parse_value, read_file
+from fl_app.config import RunConfig, Settings, anchored, load_config, read_settings, to_toml
+from fl_app.config.loading import fields, unknown_key
+from fl_app.config.sources import PATH_KEYS, parse_value
 from fl_app.errors import ConfigError
 from fl_app.report.comparison import Axis, Cell, Plan, Variant
 
@@ -30,7 +30,7 @@ def parse_axis(text: str) -> Axis:
 
 def _variant(name: str, value: str) -> Variant:
     if value.endswith(".toml") and name not in PATH_KEYS:
-        return Variant(label=Path(value).stem, settings=read_file(Path(value).expanduser()))
+        return Variant(label=Path(value).stem, settings=read_settings([value]))
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         return Variant(label=value[1:-1] or "unset", settings={name: value[1:-1]})
     return Variant(label=value or "unset", settings={name: parse_value(value)})

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fl_app.config import RunConfig
 from fl_app.errors import describe
 from fl_app.run_folder import CONFIG
+from simulation.backend_config import client_resources
 
 if TYPE_CHECKING:
     from simulation.backends import Backend
@@ -25,14 +26,18 @@ def outcomes(
     folder: Path, runs: Runs, backend: str | None, backend_config: Mapping[str, Any]
 ) -> Generator[Outcome, None, None]:
     """Do the runs, and yield each as it ends."""
+    cpus = client_resources(backend_config).get("num_cpus", 1)
+    init_args = backend_config.get("init_args", {})
+    # A cluster's nodes may not share the folder.
+    local = backend != "inline" and init_args.get("address") in (None, "local")
     with ExitStack() as stack:
-        if runs and backend != "inline" and not backend_config:
+        if runs and local:
             from simulation.ray_session import ray, ray_session
 
-            stack.enter_context(ray_session())
-            cluster = ray.cluster_resources()
-            if len(runs) >= cluster["CPU"] and not cluster.get("GPU"):
-                runs = yield from _side_by_side(folder.absolute(), runs)
+            stack.enter_context(ray_session(init_args))
+            machine = ray.cluster_resources()
+            if 1 <= machine.get("CPU", 0) // cpus <= len(runs) and not machine.get("GPU"):
+                runs = yield from _side_by_side(folder.absolute(), runs, cpus)
         if runs:
             from simulation.backends import open_backend
 
@@ -41,7 +46,7 @@ def outcomes(
                 yield name, _attempt(folder / name, config, workers)
 
 
-def _side_by_side(folder: Path, runs: Runs) -> Generator[Outcome, None, Runs]:
+def _side_by_side(folder: Path, runs: Runs, cpus: float) -> Generator[Outcome, None, Runs]:
     """A whole run on each core, so that no core waits for a server's part of a round.
 
     Returns the runs whose worker died. Each holds its own data, so memory may have run out, and
@@ -49,7 +54,7 @@ def _side_by_side(folder: Path, runs: Runs) -> Generator[Outcome, None, Runs]:
     """
     from simulation.ray_session import ray
 
-    remote = ray.remote(max_retries=0)(_attempt_on_worker)
+    remote = ray.remote(num_cpus=cpus, max_retries=0)(_attempt_on_worker)
     going = {remote.remote(Path.cwd(), folder / name, runs[name]): name for name in runs}
     lost = {}
     while going:

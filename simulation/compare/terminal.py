@@ -1,20 +1,21 @@
 """What a comparison shows in the terminal."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from shlex import quote
 
 from rich import box
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from fl_app.console import _console as console
-from fl_app.console import _printable as printable
-from fl_app.console import _say as say
+from fl_app.console import console, say
 from fl_app.report import REPORT, comparison_tables
 from fl_app.report.comparison import Plan, Results
 from fl_app.report.wording import counted
+from strategies.reasons import printable
 
 _WIDEST = 1000
 
@@ -42,8 +43,16 @@ def progress(plan: Plan, folder: Path, pending: int) -> Iterator[Callable[[str, 
         if failure or bar.disable:
             say(f"{line} failed: {failure}" if failure else line)
 
-    with bar:
-        yield on_run
+    single_run = logging.getLogger("simulation.api")  # Its advice is to resume that run alone.
+    single_run.disabled = True
+    try:
+        with bar:
+            yield on_run
+    except KeyboardInterrupt:
+        say(f"Interrupted. Carry on with: flower-simulation compare --resume {quote(str(folder))}")
+        raise
+    finally:
+        single_run.disabled = False
 
 
 def print_results(results: Results, folder: Path) -> None:

@@ -1,6 +1,5 @@
 import csv
 import json
-import os
 import shlex
 import subprocess
 import sys
@@ -102,6 +101,7 @@ def test_it_survives_failed_and_refused_cells_and_retries_only_the_failed():
 def test_an_interrupted_grid_has_a_report_and_resumes_to_the_same_result():
     result = compare(f"-c '{QUICK}' --vary strategy.name=median,rules.py:Interrupted --out grid")
     assert result.exit_code == 130
+    assert result.output.endswith("flower-simulation compare --resume grid\n")
     assert [row["status"] for row in table()] == ["ok", "not run"]
     assert Path("grid/report.html").exists()
     compare("--resume grid")  # The rule would stop a third time in one go, so this is a resume.
@@ -139,10 +139,10 @@ def test_not_private_reaches_every_output():
 def test_on_ray_it_outlives_a_worker_and_gives_the_inline_bits():
     command = [Path(sys.executable).with_name("flower-simulation"), "compare", "-c", QUICK]
     command += ["--vary", "strategy.name=median,rules.py:DiesOnce", "--out", "grid"]
-    seeds = str(os.cpu_count())  # More runs than cores, so that they go side by side.
-    subprocess.run([*command, "--seeds", seeds], check=True, timeout=300, capture_output=True)
+    command += ["--seeds", "2", "--backend-config", '{"init_args": {"num_cpus": 2}}']
+    subprocess.run(command, check=True, timeout=300, capture_output=True)
     assert Path("died").exists()
-    assert [row["seeds"] for row in table()] == [seeds, seeds]
+    assert [row["seeds"] for row in table()] == ["2", "2"]
     summaries = Path("grid/runs").glob("*-seed0-*/summary.json")
     losses = [json.loads(path.read_text())["loss"] for path in summaries]
     assert losses == [alone("strategy.name=median").loss] * 2
