@@ -60,7 +60,7 @@ def train(message, context):
 
 
 class SeededFedAvg(FedAvg):
-    """Flower's node ids are random, so two runs pick the same cohorts only by partition."""
+    """Samples and sums by partition, since Flower's node ids and order of replies are random."""
 
     def __init__(self, nodes):
         super().__init__(fraction_evaluate=0)
@@ -70,6 +70,10 @@ class SeededFedAvg(FedAvg):
         content = RecordDict({"arrays": arrays, "config": config})
         cohort = random.Random(server_round).sample(self.nodes, COHORT)
         return [Message(content, node, "train") for node in cohort]
+
+    def aggregate_train(self, server_round, replies):
+        replies = sorted(replies, key=lambda reply: self.nodes.index(reply.metadata.src_node_id))
+        return super().aggregate_train(server_round, replies)
 
 
 @server.main()

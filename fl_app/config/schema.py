@@ -83,9 +83,9 @@ class TaskConfig(Section):
     schema_file: str | None = Field(default=None, alias="schema")
     """Tables: the schema file. Needed with privacy and in deployment."""
     holdout: Decay = 0.2
-    """Tables: the share of each site's rows that is kept for evaluation. None under privacy."""
+    """Tables: the share of each site's rows that is kept for evaluation."""
     test_data: str | None = None
-    """Tables: the server's own test rows. Under privacy, the only source of an accuracy."""
+    """Tables: the server's own test rows, which give a private deployment an accuracy."""
 
     @field_validator("name")
     @classmethod

@@ -49,8 +49,8 @@ def draft_schema(tables: Sequence[Table], label: str, site: str | None = None) -
             log.warning("Leaving out column %r: %s", name, drafted)
     if len(columns) == 1:
         raise TableError(f"{source}: there is no column to predict {label!r} from")
-    schema = Schema(format=1, label=label, columns=columns)
-    return schema.model_copy(update={"left_out": left_out}) if left_out else schema
+    notes = {"left-out": left_out} if left_out else {}
+    return Schema.model_validate({"format": 1, "label": label, "columns": columns} | notes)
 
 
 def _label(tables: Sequence[Table], name: str) -> Column:

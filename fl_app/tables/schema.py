@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
+from fl_app.config.schema import Section
 from fl_app.config.sources import read_toml
 from fl_app.errors import ConfigError
 
@@ -17,18 +18,7 @@ _PREAMBLE = """\
 """
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(
-        alias_generator=lambda name: name.replace("_", "-"),
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        extra="forbid",
-        frozen=True,
-        validate_by_name=True,
-    )
-
-
-class Column(_Part):
+class Column(Section):
     """A column of numbers or, if it lists any, of categories."""
 
     mean: float = 0.0
@@ -53,7 +43,7 @@ class Column(_Part):
         return len(self.categories) + self.other if self.categories else 2
 
 
-class Schema(_Part):
+class Schema(Section):
     """How rows become a model's inputs and targets. The inputs follow the order of `columns`."""
 
     format: Literal[1, "1"]

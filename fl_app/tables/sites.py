@@ -89,7 +89,5 @@ def owners_by_column(tables: Sequence[Table], column: str) -> tuple[list[str], R
 
 
 def _held_out(size: int, site: str, config: RunConfig) -> NDArray[np.bool_]:
-    # Under privacy no client reports scores. And one row more would reshuffle which others train,
-    # which the guarantee for a record does not cover.
-    count = 0 if config.private else min(round(size * config.task.holdout), size - 1)
+    count = min(round(size * config.task.holdout), size - 1)
     return randomness.permutation(size, "holdout", config.seed, site) < count

@@ -53,6 +53,8 @@ class TableTask(Task):
             return self._simulated(client.count).data(client.index)
         schema = self.schema
         examples, _ = encode(self._read(self._data), schema)
+        if self.config.private:  # The device reports no scores, so it has no use for test rows.
+            return ClientData(examples)
         owners = np.zeros(len(examples), np.int64)
         return sites.named_sites(examples, [client.name], owners, self.config).data(0)
 

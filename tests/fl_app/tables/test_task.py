@@ -73,10 +73,15 @@ def test_under_privacy_the_schema_is_not_derived(table_task, folder):
         table_task(folder, PRIVATE)
 
 
-def test_under_privacy_every_row_trains_and_the_server_brings_its_own(table_task, folder, schema):
+def test_under_privacy_only_a_simulation_holds_rows_out(table_task, folder, schema):
+    assert sizes(table_task(folder, PRIVATE, schema=schema))["c"] == (40, 10)
+    deployed = table_task(folder / "c.csv", PRIVATE, schema=schema).client_data(Client("c"))
+    assert (len(deployed.train), deployed.test) == (50, None)
+
+
+def test_the_server_can_bring_its_own_test_rows(table_task, folder, schema):
     test = (folder / "c.csv").rename(folder.parent / "public.csv")
-    task = table_task(folder, PRIVATE, schema=schema, test_data=test)
-    assert sizes(task) == {"a": (100, 0), "b": (150, 0)}
+    task = table_task(folder, schema=schema, test_data=test)
     assert len(task.server_data()) == 50
 
 
