@@ -18,6 +18,7 @@ from strategies.matrix import Matrix
 _EXAMPLES = 512
 _CLIENTS = 25
 _PARAMETERS = 1 << 24
+_ADAM_COPIES = 6
 
 
 class Chain:
@@ -34,7 +35,8 @@ class Chain:
         self.buffers = dict(model.named_buffers())
 
     def width(self, batch: int) -> int:
-        return max(1, min(_CLIENTS, _EXAMPLES // batch, _PARAMETERS // self.layout.size))
+        held = self.layout.size * (1 if self.descent.linear else _ADAM_COPIES)
+        return max(1, min(_CLIENTS, _EXAMPLES // batch, _PARAMETERS // held))
 
     @torch.no_grad()
     def train(self, weights: Weights, lineup: Lineup) -> tuple[Matrix, Tensor]:

@@ -1,7 +1,7 @@
 """The clients' optimiser, on tensors that hold one row a client."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from fl_app.config import RunConfig
 
 # torch's defaults, which the per-client trainer uses.
-_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,20 @@ class Descent:
         """Take step `number`, counted from 1, in place. It overwrites `gradient`."""
         if self.proximal:
             gradient.add_(value - origin, alpha=self.proximal)
-        if self.optimizer == "adamw":
-            value.mul_(1 - self.rate * self.decay)
-        elif self.decay:
-            gradient.add_(value, alpha=self.decay)
-        if not self.linear:
-            mean, square = moments
-            mean.lerp_(gradient, 1 - _BETA1)
-            square.mul_(_BETA2).addcmul_(gradient, gradient, value=1 - _BETA2)
-            spread = torch.div(square, 1 - _BETA2**number, out=gradient).sqrt_().add_(_EPSILON)
-            value.addcdiv_(mean, spread.mul_(1 - _BETA1**number), value=-self.rate)
-        elif self.momentum:
-            torch.add(gradient, moments[0], alpha=self.momentum, out=moments[0])
-            value.add_(moments[0], alpha=-self.rate)
-        else:
+        if self.linear:
+            if self.decay:
+                gradient.add_(value, alpha=self.decay)
+            if self.momentum:
+                gradient = torch.add(gradient, moments[0], alpha=self.momentum, out=moments[0])
             value.add_(gradient, alpha=-self.rate)
+        else:
+            self._adam(value, gradient, moments, torch.as_tensor(number, dtype=torch.float32))
         if correction is not None:
             value.add_(correction, alpha=-self.rate)
+
+    def _adam(self, value: Tensor, gradient: Tensor, moments: Tensor, number: Tensor) -> None:
+        if gradient.stride() != value.stride():  # The kernel pairs numbers by their addresses.
+            gradient = torch.empty_like(value).copy_(gradient)
+        kernel = torch._fused_adamw_ if self.optimizer == "adamw" else torch._fused_adam_
+        tensors = [value], [gradient], [moments[0]], [moments[1]], list[Tensor](), [number]
+        kernel(*tensors, lr=self.rate, weight_decay=self.decay, **_ADAM)

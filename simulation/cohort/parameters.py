@@ -70,9 +70,12 @@ class Copies:
         """Take a step along the gradient `errors.T @ inputs`."""
         if not self.descent:
             return
-        if not self.descent.plain or self.correction is not None:
+        if not self.descent.plain:
             self.step(product(errors.mT, inputs))
-        elif is_large(errors.mT, inputs):
+            return
+        if self.correction is not None:
+            self.value[: len(errors)].add_(self.correction[: len(errors)], alpha=-self.descent.rate)
+        if is_large(errors.mT, inputs):
             for value, left, right in zip(self.value, errors.mT, inputs, strict=False):
                 value.add_(product(left, right), alpha=-self.descent.rate)
         else:

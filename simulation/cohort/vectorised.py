@@ -102,7 +102,7 @@ class Vectorised:
                 rows = torch.from_numpy(
                     np.where(np.arange(len(clients)) < len(own), clients, nobody)
                 )
-                number = torch.tensor(step + 1, dtype=torch.float64)
+                number = torch.tensor(step + 1, dtype=torch.float32)
                 arguments = (number, lineup.seeds[step, clients], *lineup.batch(step, clients))
                 self.replay(rows, *arguments, rehearsal=torch.full_like(rows, nobody))
 
@@ -114,7 +114,7 @@ class Vectorised:
         return Dense(updates), self.totals[:count]
 
     def _step(self, rows: Tensor, number: Tensor, seeds: Tensor, *batch: Tensor) -> None:
-        values, moments = self.values[rows], self.moments[:, rows]
+        values, moments = self.values[rows], self.moments[:, rows].contiguous()
         buffers = {name: buffer[rows] for name, buffer in self.buffers.items()}
         parameters = {n: v.detach().requires_grad_() for n, v in self.layout.split(values).items()}
         with torch.enable_grad():

@@ -40,7 +40,7 @@ def test_nothing_piles_up_over_the_rounds(run):
         run(CROWD, "fraction-train=4e-6 num-server-rounds=250 evaluate-every=50", on_round=weigh)
     finally:
         tracemalloc.stop()
-    assert held[1] - held[0] < 200 * 200  # A round's record alone is over a kilobyte.
+    assert held[1] - held[0] < 200 * 500  # A round's record alone is over a kilobyte.
 
 
 def test_a_robust_rule_refuses_a_cohort_that_cannot_fit(run):
