@@ -98,14 +98,6 @@ def _subject(host: str) -> x509.GeneralName:
 
 
 def _usage(*, authority: bool) -> x509.KeyUsage:
-    return x509.KeyUsage(
-        digital_signature=not authority,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        key_cert_sign=authority,
-        crl_sign=authority,
-        encipher_only=False,
-        decipher_only=False,
-    )
+    unused = ["content_commitment", "key_encipherment", "data_encipherment", "key_agreement"]
+    flags = dict.fromkeys([*unused, "encipher_only", "decipher_only"], False)
+    return x509.KeyUsage(not authority, key_cert_sign=authority, crl_sign=authority, **flags)

@@ -37,7 +37,9 @@ Sources = Annotated[
     Option("--run-config", "-c", help="'key=value ...' or a TOML file. Later values win."),
 ]
 RunPath = Annotated[Path | None, Option("--out", help="The run folder. Default: below runs/.")]
+RunName = Annotated[str | None, Argument(help="A run's name or folder. Default: the last.")]
 Aliases = Annotated[list[str] | None, Option("--alias", help="Another name of the server.")]
+NewAddress = Annotated[str | None, Argument(help="A new address, for kits made from now.")]
 Detach = Annotated[bool, Option("--detach", help="Return at once, and do not follow the run.")]
 
 
@@ -82,11 +84,7 @@ def revoke(name: str, home: HomePath = _HOME) -> None:
 
 
 @app.command()
-def renew(
-    address: Annotated[str | None, Argument(help="A new address, for kits made from now.")] = None,
-    alias: Aliases = None,
-    home: HomePath = _HOME,
-) -> None:
+def renew(address: NewAddress = None, alias: Aliases = None, home: HomePath = _HOME) -> None:
     """Issue a new server certificate. A running server takes it up, and kits stay valid."""
     opened = _open(home)
     opened.renew(Address.parse(address, opened.server.port) if address else None, alias or ())
@@ -152,11 +150,7 @@ def stop(home: HomePath = _HOME) -> None:
 
 
 @app.command()
-def resume(
-    run: Annotated[str | None, Argument(help="A run's name or folder. Default: the last.")] = None,
-    detach: Detach = False,
-    home: HomePath = _HOME,
-) -> None:
+def resume(run: RunName = None, detach: Detach = False, home: HomePath = _HOME) -> None:
     """Carry a run on from its last finished round, or follow it again."""
     from deploy import runs
 

@@ -1,4 +1,4 @@
-"""Everything that `deploy` takes from Flower's private modules. A contract test covers each use."""
+"""Everything that `deploy` takes from Flower's private modules, which its tests pin down."""
 
 from flwr.app.message.message import remove_content_from_message
 from flwr.common.constant import (

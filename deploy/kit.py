@@ -86,41 +86,23 @@ class Kit:
             ) from None
 
 
-@dataclass(frozen=True)
 class DeviceState:
     """The folder that holds a device's policy, privacy ledger and training state."""
 
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.lock = self.path / "agent.lock"
+        self.policy = self.path / "policy.json"
+        self.ledger = self.path / "ledger.json"
+        self.runs = self.path / "runs"
+        """Unpacked bundles and training state, by run."""
+        self.offered = self.path / "offered"
+        """Signed bundles that wait for the owner's approval."""
 
     @classmethod
     def of(cls, kit: Path, chosen: Path | None = None) -> Self:
         """The chosen folder, or else `NAME.state` beside `NAME.kit`."""
-        return cls((chosen or kit.with_suffix(".state")).absolute())
-
-    @property
-    def lock(self) -> Path:
-        """Held by the running agent."""
-        return self.path / "agent.lock"
-
-    @property
-    def policy(self) -> Path:
-        """The owner's rules."""
-        return self.path / "policy.json"
-
-    @property
-    def ledger(self) -> Path:
-        """Every privacy charge of the device's life."""
-        return self.path / "ledger.json"
-
-    @property
-    def runs(self) -> Path:
-        """Unpacked bundles and training state, by run."""
-        return self.path / "runs"
-
-    @property
-    def offered(self) -> Path:
-        """Signed bundles that wait for the owner's approval."""
-        return self.path / "offered"
+        return cls(chosen or kit.with_suffix(".state"))
 
     def installation(self) -> str:
         """A lasting name for this copy of the kit, which tells a restart from a second copy."""

@@ -58,7 +58,8 @@ def for_server(home: Home, runs: Path) -> dict[str, str]:
     runs.mkdir(exist_ok=True)
     # Paths are the same inside and out, so `fl-deploy submit` works from the host.
     service = _service([*arguments, "--listen", f"0.0.0.0:{port}"], [home.path, runs], [])
-    service |= {"ports": [f"{port}:{port}"], "tmpfs": [_literal(home.operator)]}
+    interface = "127.0.0.1:" if home.server.is_loopback else ""
+    service |= {"ports": [f"{interface}{port}:{port}"], "tmpfs": [_literal(home.operator)]}
     return {"fl-deploy-server.service": unit, **_compose("server", service)}
 
 

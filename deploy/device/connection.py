@@ -15,7 +15,7 @@ from deploy import wire
 from deploy.kit import Kit
 from deploy.wire import Cause
 from fl_app.errors import UserError
-from fl_app.messaging.refusal import printable
+from strategies.reasons import printable
 
 Answer = TypeVar("Answer", bound=Proto)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from flwr.app import Error, Message
 
@@ -20,8 +20,7 @@ from fl_app.messaging.refusal import APP_FAILED, Refusal
 _LANES = 2
 
 
-@dataclass(frozen=True)
-class Delivery:
+class Delivery(NamedTuple):
     """A request as a poll returns it: its label, and the names of its objects."""
 
     header: message_pb2.Message
@@ -38,8 +37,7 @@ class Delivery:
         return self.header.metadata.run_id
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """A request that the agent has admitted, as the worker gets it."""
 
     delivery: Delivery

@@ -15,7 +15,7 @@ from deploy import wire
 from deploy.home import Enrolment, Home
 from deploy.presence import Presence, Sighting
 from deploy.wire import Cause, Denied
-from fl_app.messaging.refusal import printable
+from strategies.reasons import printable
 
 _SILENCE = 4 * wire.POLL_SECONDS
 _STOCK_SILENCE = flower.HEARTBEAT_PATIENCE * flower.HEARTBEAT_DEFAULT_INTERVAL

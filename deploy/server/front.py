@@ -36,6 +36,8 @@ class Front:
             response = await self._answer(Request(scope, receive))
         except ClientDisconnect:
             return
+        except asyncio.CancelledError:  # The server is ending, and a device is to try again.
+            response = Response(status_code=503)
         except Denied as denial:
             # Flower's own form of an error, which a stock SuperNode prints.
             body = {"code": denial.cause, "detail": str(denial)}

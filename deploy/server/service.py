@@ -11,6 +11,8 @@ import ssl
 import time
 from multiprocessing.connection import Connection
 
+import uvicorn
+
 from deploy import children
 from deploy.address import Address
 from deploy.home import Home
@@ -69,24 +71,33 @@ async def _serve(home: Home, listener: socket.socket) -> None:
         signal.signal(number, server.handle_exit)
     tasks = [
         asyncio.create_task(work)
-        for work in (server.serve([listener]), _take_jobs(home, link), _keep_house(link, tls))
+        for work in (
+            server.serve([listener]),
+            _take_jobs(home, link),
+            _keep_house(link, server, tls),
+        )
     ]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()
 
 
-async def _keep_house(link: SuperLink, tls: ssl.SSLContext) -> None:
+async def _keep_house(link: SuperLink, server: uvicorn.Server, tls: ssl.SSLContext) -> None:
     """Follow enrolments and renewals, and publish who is there."""
     home = link.devices.home
     certificate, published, due = home.server_pem.read_bytes(), Presence(), 0.0
     while True:
         link.devices.refresh()
+        if server.should_exit:  # It waits for the polls that it holds.
+            for device in link.devices.by_id.values():
+                device.news.set()
         if (renewed := home.server_pem.read_bytes()) != certificate:
             tls.load_cert_chain(home.server_pem)
             certificate = renewed
             log.info("using the renewed certificate")
         presence = link.devices.presence()
-        changed = _without_times(presence) != _without_times(published)
+        changed = _states(presence).items() - _states(published).items()
+        for node, state in changed:
+            log.info("%s: %s", link.devices.by_id[node].enrolment.name, state)
         if changed or (presence != published and time.monotonic() > due):
             # A full disk must not take the server down with it.
             with contextlib.suppress(OSError):
@@ -95,8 +106,11 @@ async def _keep_house(link: SuperLink, tls: ssl.SSLContext) -> None:
         await asyncio.sleep(_TICK)
 
 
-def _without_times(presence: Presence) -> dict[int, tuple[bool, str]]:
-    return {node: (seen.online, seen.problem) for node, seen in presence.devices.items()}
+def _states(presence: Presence) -> dict[int, str]:
+    return {
+        node: ("online" if seen.online else "offline") + (seen.problem and f"; {seen.problem}")
+        for node, seen in presence.devices.items()
+    }
 
 
 async def _take_jobs(home: Home, link: SuperLink) -> None:

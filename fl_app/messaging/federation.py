@@ -14,7 +14,7 @@ from fl_app.federation import NO_REPLY, Assignment, ClientScores
 from fl_app.messaging import frozen, protocol
 from fl_app.messaging.link import Link, Lost, Node
 from fl_app.messaging.protocol import Evaluation, Request
-from fl_app.messaging.refusal import Refusal, printable
+from fl_app.messaging.refusal import Refusal
 from fl_app.messaging.roll import Member, Roll, Watcher
 from fl_app.messaging.votes import Votes
 from fl_app.tasks.catalogue import build_model, layout_of
@@ -22,6 +22,7 @@ from fl_app.tasks.task import Task
 from strategies.flower.replies import COUNT_KEY, encode, read_reply
 from strategies.intake import Intake, Tally
 from strategies.layout import Weights
+from strategies.reasons import printable
 from strategies.updates import EMPTY, Rejection, Updates
 
 # A request outlives its deadline, so that a reply that was on time can wait its turn to be read.

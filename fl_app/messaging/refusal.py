@@ -10,7 +10,6 @@ APP_FAILED = 2
 """Flower's error code for an exception in a ClientApp."""
 CANNOT_JOIN = "cannot join"
 """Starts the reason why a node is in no round, and so in no round's record."""
-_MAX_REASON = 500
 
 
 class Refusal(UserError):
@@ -34,11 +33,6 @@ def shareable(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
     return f"{type(error).__name__}{place}; the device's log has the rest"
-
-
-def printable(text: str) -> str:
-    """A peer's text as one short line, with nothing in it that a terminal would obey."""
-    return "".join(c if c.isprintable() else " " for c in text[:_MAX_REASON])
 
 
 def check_deployable(config: RunConfig) -> None:

@@ -11,7 +11,8 @@ from flwr.app import Message
 from fl_app.errors import UserError
 from fl_app.messaging.link import Link, Lost, Node
 from fl_app.messaging.protocol import Greeting
-from fl_app.messaging.refusal import CANNOT_JOIN, Refusal, printable
+from fl_app.messaging.refusal import CANNOT_JOIN, Refusal
+from strategies.reasons import printable
 from strategies.updates import name_order
 
 GRACE_SECONDS = 20.0

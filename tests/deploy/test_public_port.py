@@ -2,6 +2,7 @@
 
 import dataclasses
 import http.client
+import shutil
 import ssl
 import time
 from base64 import b64encode
@@ -191,6 +192,24 @@ def test_a_renewal_mends_a_wrong_name_and_an_expiry_in_a_running_server(deployme
     until(lambda: "expired certificate" in diagnosis(kit), 10)
     assert deployment.command("renew").returncode == 0
     until(lambda: "accepts this key" in diagnosis(kit), 10)
+
+
+def test_the_way_in_by_command_and_a_quiet_way_out(tmp_path):
+    with Deployment(tmp_path) as deployment:
+        shutil.rmtree(deployment.home.path)
+        assert deployment.command("init", free_address()).returncode == 0
+        assert deployment.command("enroll", "clinic").returncode == 0
+        deployment.start_server()
+        deployment.start_device("clinic")
+        until(lambda: deployment.device("clinic").state == "online")
+        assert "accepts this key" in deployment.command("doctor", "clinic.kit").stdout
+        worker = deployment.child("clinic")
+        for name in ("server", "clinic"):
+            deployment.processes[name].terminate()
+            assert deployment.processes[name].wait(60) == 0
+            assert "Traceback" not in deployment.log(name)
+        assert not worker.is_running()
+        assert "not running" in deployment.command("status").stdout
 
 
 def test_a_second_server_and_a_taken_port_are_named(deployment, tmp_path):
