@@ -59,8 +59,9 @@ def _notes(run: StoredRun) -> list[str]:
 def _lead(config: RunConfig, summary: Summary | None, rounds: int) -> str:
     clients = counted(summary.clients, "client") if summary and summary.clients else "Clients"
     rule, attack = config.strategy.name, config.attack
+    task = "their tables" if config.task.name == "table" else short(config.task.name)
     text = (
-        f"{clients} trained the model {short(config.task.model)} on {short(config.task.name)} for "
+        f"{clients} trained the model {short(config.task.model)} on {task} for "
         f"{counted(rounds, 'round')}. The server combined their updates with {short(rule)}"
     )
     meaning = MEANINGS["strategy.name"].get(rule)
@@ -170,6 +171,8 @@ def _label_mix(census: Census | None) -> Section | None:
         counts = np.column_stack([counts[:, common], counts.sum(1) - counts[:, common].sum(1)])
         names = [*(names[index] for index in common), "all others"]
     text = f"Training examples by label, a column for each of {counted(len(sample), 'client')}."
+    if len(sample) <= _NAMES:
+        text += f" From the left: {', '.join(holding.client for holding in sample)}."
     return Section("Label mix", text, charts.stacks(counts, names))
 
 
