@@ -11,10 +11,13 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 import contextlib
 import logging
 import secrets
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import ray
@@ -100,12 +103,22 @@ def restore_home() -> None:
 
 
 def _init(arguments: Mapping[str, Any]) -> None:
+    ending = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(**arguments)
+        # Ray has no switch for two processes that only slow a private Ray's start: the autoscaler,
+        # and the dashboard's, which runs for the usage statistics even with the dashboard off.
+        with (
+            patch("ray._private.node.Node.start_monitor"),
+            patch("ray._private.services.start_api_server", return_value=("", None)),
+        ):
+            ray.init(**arguments)
     except ConnectionError as error:
         raise UserError(f"no Ray cluster answers at {arguments['address']}: {error}") from None
     except (TypeError, ValueError, RuntimeError, AssertionError, ray.exceptions.RayError) as error:
         raise ConfigError(f"Ray did not start with these init_args: {describe(error)}") from None
+    finally:
+        if callable(ending) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, ending)  # Ray puts its own in place of the caller's.
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ class PerClientTrainer:
             for name, first in self._kept.items():
                 self.model.get_buffer(name).copy_(first)
             self.model.train()
-            torch.manual_seed(randomness.integer("dropout", *job.key))
+            _seed(randomness.integer("dropout", *job.key), device)
             try:
                 loss = self._steps(job, self._optimizer(weights, job))
             except Exception as error:  # The user's model or data: one client's failure.
@@ -90,3 +90,10 @@ class PerClientTrainer:
         views = self.layout.split(direction)
         for name, parameter in self.parameters.items():
             parameter.add_(views[name].to(parameter.device), alpha=rate)
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    # `torch.manual_seed` formats a stack trace for each kind of accelerator that is not in use.
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

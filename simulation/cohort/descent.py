@@ -9,7 +9,13 @@ from torch import Tensor
 from fl_app.config import RunConfig
 
 # torch's defaults, which the per-client trainer uses.
-_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 @dataclass(frozen=True)
