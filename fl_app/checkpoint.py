@@ -10,6 +10,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
+from fl_app.config import Settings
 from fl_app.errors import UserError
 from fl_app.records import ClientResult, Record
 from fl_app.storage import write_whole
@@ -21,6 +22,8 @@ FORMAT = "1"
 class Position(Record):
     """How far a run had come."""
 
+    settings: Settings
+    """What it ran with, which an edit to `config.toml` must not change."""
     round: int = 0
     charges: int = 0
     """The length of the privacy ledger, which must never be found shorter."""
@@ -57,8 +60,8 @@ class Checkpoint:
             position = Position.model_validate_json(metadata["position"])
         except (safetensors.SafetensorError, KeyError, ValidationError) as error:
             raise UserError(
-                f"{path} is truncated or damaged ({error}); restore it from a backup, or move it "
-                "away to train again from round 1"
+                f"{path} is truncated or damaged ({error}); restore it from a backup or, if the "
+                "run is not private, move it away to train again from round 1"
             ) from None
         return cls(position, parts["weights"], parts["state"])
 

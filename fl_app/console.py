@@ -74,8 +74,8 @@ def print_summary(summary: Summary, path: Path) -> None:
     took = "" if summary.seconds is None else f" in {summary.seconds:,.1f} s"
     say(f"{summary.status.capitalize()}: {summary.rounds} rounds{skipped}{took}")
     if summary.evaluated_on:
-        where = "the server's" if summary.evaluated_on == "server" else "the clients' pooled"
-        say(f"{_scores(summary)}  (on {where} held-out data)")
+        where = "the clients' pooled " if summary.evaluated_on == "clients" else ""
+        say(f"{_scores(summary)}  (on {where}held-out data)")
     if len(summary.client_results) <= _MOST_SITES:
         for site in summary.client_results:
             say(f"  {site.client}: {_scores(site)}  ({site.examples:,} held-out examples)")

@@ -11,7 +11,7 @@ import time
 from fl_app.checkpoint import Checkpoint
 from fl_app.errors import UserError
 from fl_app.records import RoundRecord
-from fl_app.run_folder import CHECKPOINT, METRICS, SUMMARY, RunFolder
+from fl_app.run_folder import CHECKPOINT, LEDGER, METRICS, SUMMARY, RunFolder, require_same
 from fl_app.storage import append_line, sync, whole_lines
 
 # Where a lost round can be redone for free, saving takes at most a fiftieth of the time.
@@ -31,7 +31,15 @@ class Journal:
         """Find where the run stands: at its checkpoint, or else at `first`. Nothing is written."""
         self._path, self._every_round = folder.path, every_round
         self._metrics, self._checkpoint = folder.path / METRICS, folder.path / CHECKPOINT
-        self.latest = Checkpoint.read(self._checkpoint) if self._checkpoint.exists() else first
+        self.latest = first
+        if self._checkpoint.exists():
+            self.latest = Checkpoint.read(self._checkpoint)
+            require_same(first.position.settings, self.latest.position.settings, folder.path)
+        elif (folder.path / LEDGER).exists():
+            raise UserError(
+                f"{self._checkpoint} is missing, and a private run cannot start again on the "
+                "budget that it has spent; restore it from a backup, or keep the model as it is"
+            )
         self.saved_round = self.latest.position.round
         self._due = time.monotonic() + _LEAST_INTERVAL
         if _form(self.latest) != _form(first):
@@ -50,6 +58,8 @@ class Journal:
         (self._path / SUMMARY).unlink(missing_ok=True)
         self._metrics.touch()
         os.truncate(self._metrics, self._length)
+        if self._every_round and not self._checkpoint.exists():
+            self.latest.write(self._checkpoint)
 
     def add(self, record: RoundRecord, checkpoint: Checkpoint) -> None:
         """Record a finished round."""

@@ -81,8 +81,12 @@ class Participant:
     def evaluate(self, weights: Weights, clients: Sequence[Client]) -> list[ClientScores]:
         """The scores of those clients that have held-out examples."""
         self.layout.load(self.model, weights)
-        scores = ((c.name, score(self.task, self.model, self.data(c).test)) for c in clients)
-        return [ClientScores(name, found) for name, found in scores if found]
+        return list(filter(None, map(self.scores, clients)))
+
+    def scores(self, client: Client) -> ClientScores | None:
+        """The scores of the model as it stands, if the client has held-out examples."""
+        found = score(self.task, self.model, self.data(client).test)
+        return ClientScores(client.name, found) if found else None
 
     def job(self, assignment: Assignment, client: Client) -> Job | None:
         """A client's training in a round, unless it has no examples."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fl_app.assessment import Assessment, assess
 from fl_app.bookkeeping import round_record
-from fl_app.checkpoint import Checkpoint, Position
+from fl_app.checkpoint import Checkpoint
 from fl_app.federation import NO_REPLY, Assignment, Federation
 from fl_app.privacy.disclosure import redacted
 from fl_app.records import Census, RoundRecord, Summary
@@ -69,6 +69,7 @@ def _one_round(run: Run, federation: Federation, number: int) -> RoundRecord | N
     record = round_record(run.layout, assignment, asked, tally, outcome, scores, seconds)
     record = redacted(record.model_copy(update={"epsilon": run.admission.epsilon}), config)
     results = before.position.client_results if scores.clients is None else scores.clients
-    position = Position(round=number, charges=run.admission.charges, client_results=results)
+    reached = {"round": number, "charges": run.admission.charges, "client_results": results}
+    position = before.position.model_copy(update=reached)
     run.journal.add(record, Checkpoint(position, outcome.weights, aggregator.state()))
     return record

@@ -15,6 +15,8 @@ from fl_app.admission import Admission
 from fl_app.bookkeeping import totals
 from fl_app.checkpoint import Checkpoint, Position, to_bytes
 from fl_app.composition import build_aggregator
+from fl_app.config import to_settings
+from fl_app.config.relevance import idle_settings
 from fl_app.errors import ConfigError, UserError, describe
 from fl_app.federation import Federation
 from fl_app.journal import Journal
@@ -51,7 +53,10 @@ class Run:
         first = {name: t.clone() for name, t in self.layout.tensors(self._model).items()}
         # A private round that is lost has been paid for.
         every_round = self.config.private or not federation.replayable
-        self.journal = Journal(folder, Checkpoint(Position(), first, {}), every_round=every_round)
+        # Without the paths, which may be mended in `config.toml` after files have moved.
+        settings = {k: v for k, v in to_settings(folder.config).items() if "/" not in str(v)}
+        start = Checkpoint(Position(settings=settings), first, {})
+        self.journal = Journal(folder, start, every_round=every_round)
         weights = self.journal.latest.weights
         weights |= {name: tensor.to(device) for name, tensor in weights.items()}
         self.admission = self._admission(federation)
@@ -76,6 +81,8 @@ class Run:
             elif path.read_bytes() != text.encode():
                 raise UserError(f"{path} no longer fits the task: its data or schema has changed")
         self.journal.begin()
+        for sentence in idle_settings(self.config):
+            log.warning("%s", sentence)
         return self
 
     def __exit__(

@@ -25,6 +25,7 @@ CHECKPOINT = "checkpoint.safetensors"
 LEDGER = "privacy.jsonl"
 CLIENTS = "clients"
 """The state that simulated clients keep between rounds."""
+_FREE_ON_RESUME = {"round-timeout", "wait-timeout", "tensorboard"}
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,13 @@ class RunFolder:
     def resume(
         cls, path: Path, settings: Mapping[str, Scalar] | None = None
     ) -> Iterator["RunFolder"]:
-        """The folder of an earlier run. Any `settings` must be those that it ran with."""
+        """The folder of an earlier run. Any `settings` must be its own, or else time limits."""
         config = read_config(path)
-        stored = to_settings(config)
-        wanted = anchored(updated(config, settings), Path.cwd()) if settings else config
-        for key in settings or {}:
-            if (value := to_settings(wanted)[key]) != stored[key]:
-                raise ConfigError(
-                    f"{key} = {value!r}: the run in {path} has {stored[key]!r}; "
-                    "resume it as it is, or start a new run"
-                )
+        if settings:
+            stored, given = to_settings(config), anchored(updated(config, settings), Path.cwd())
+            wanted = {key: to_settings(given)[key] for key in settings}
+            require_same(wanted, stored, path)
+            config = updated(config, wanted)
         with held(path):
             for leftover in path.glob(f".*{PARTIAL}"):
                 leftover.unlink()
@@ -82,6 +80,16 @@ def read_run(path: Path) -> StoredRun:
     with suppress(FileNotFoundError), _readable(path / SUMMARY):
         summary = Summary.model_validate_json((path / SUMMARY).read_bytes())
     return StoredRun(config, list(read_records(path)), summary)
+
+
+def require_same(settings: Mapping[str, Scalar], stored: Mapping[str, Scalar], path: Path) -> None:
+    """Refuse to carry on the run in a folder with settings that would change its results."""
+    for key in sorted(settings.keys() & stored.keys() - _FREE_ON_RESUME):
+        if settings[key] != stored[key]:
+            raise ConfigError(
+                f"{key} = {settings[key]!r}: the run in {path} has {stored[key]!r}; "
+                "resume it as it is, or start a new run"
+            )
 
 
 def read_config(path: Path) -> RunConfig:

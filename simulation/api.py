@@ -11,7 +11,6 @@ from shlex import quote
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import nn
 
 from fl_app.census import take_census
@@ -25,6 +24,7 @@ from fl_app.run_folder import CLIENTS, MODEL, RunFolder, read_records
 from fl_app.tasks.catalogue import build_model, build_task
 from fl_app.tasks.task import Task
 from fl_app.training.jobs import training_device
+from fl_app.training.seeding import globals_kept
 from simulation.backends import Backend, Inline, open_backend
 from simulation.patience import blamed
 from simulation.virtual import VirtualFederation
@@ -82,7 +82,7 @@ def simulate(
         raise ConfigError("out and resume exclude each other: a run carries on in its own folder")
     given = _settings(settings)
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(globals_kept())
         folder = stack.enter_context(RunFolder.resume(Path(resume), given)) if resume else None
         config = folder.config if folder else anchored(load_config(given), Path.cwd())
         task, device = _loaded_task(config), training_device(config.train).type

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from fl_app.config import RunConfig
+from fl_app.sampling import cohort_size
 from fl_app.tasks.examples import resolve, size_of, subset
 from strategies import randomness
 from strategies.updates import Rejection, Updates
@@ -27,9 +28,10 @@ OMNISCIENT = ("alie", "ipm")
 
 
 def chosen(purpose: str, share: float, clients: int, seed: int) -> NDArray[np.bool_]:
-    """A mask of that share of the clients, fixed for the run."""
+    """A mask of that share of the clients, at least one unless it is 0, fixed for the run."""
     mask = np.zeros(clients, bool)
-    mask[randomness.generator(purpose, seed).choice(clients, round(share * clients), False)] = True
+    count = cohort_size(clients, share) if share else 0
+    mask[randomness.generator(purpose, seed).choice(clients, count, replace=False)] = True
     return mask
 
 

@@ -14,7 +14,7 @@ from typing import IO
 
 from fl_app.errors import UserError, describe
 
-_LIBRARIES = get_path("stdlib"), get_path("purelib"), get_path("platlib")
+_LIBRARIES = get_path("stdlib"), get_path("purelib"), get_path("platlib"), "<"
 _LONGEST_TIMER = 1e8
 _GRACE = 2.0
 
@@ -49,7 +49,7 @@ def blamed(activity: str, seconds: float = _LONGEST_TIMER) -> Iterator[None]:
             yield
     except _Overdue as error:
         raise UserError(
-            f"{activity} did not end in {seconds:g} s{_place(error)}; "
+            f"{activity} did not end in time{_place(error)}; "
             "if it is only slow, raise round-timeout"
         ) from None
     except (UserError, OSError):

@@ -1,6 +1,7 @@
 """Virtual clients as the round loop's federation."""
 
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from dataclasses import replace
 
 from fl_app import sampling
 from fl_app.assessment import MOST_EVALUATORS
+from fl_app.errors import UserError
 from fl_app.evaluation import Scores, pooled
 from fl_app.federation import NO_REPLY, Assignment, ClientScores
 from fl_app.tasks.examples import size_of
@@ -38,6 +40,7 @@ class VirtualFederation:
         self._names, self._test_size = task.clients(), size_of(task.server_data())
         self._attackers = attacks.attackers(task.config, len(self._names))
         self._sizes: dict[int, int] = {}
+        self._unscored: set[str] = set()
 
     def roster(self) -> Sequence[str]:
         return self._names
@@ -79,8 +82,15 @@ class VirtualFederation:
 
     def evaluate(self, weights: Weights, cohort: Sequence[int]) -> list[ClientScores]:
         parts = self._backend.map(Worker.do_evaluate, weights, chunks.cut(cohort, *self._shape))
-        answers = (scores for part in parts for scores in part)
-        return sorted(answers, key=lambda answer: name_order(answer.client))
+        answers = sorted(itertools.chain(*parts), key=lambda answer: name_order(answer.client))
+        scores = [answer for answer in answers if isinstance(answer, ClientScores)]
+        for failure in (answer for answer in answers if isinstance(answer, Rejection)):
+            if not scores:
+                raise UserError(f"evaluation failed at {failure.client}: {failure.reason}")
+            if failure.client not in self._unscored and not self._config.private:
+                self._unscored.add(failure.client)
+                log.warning("%s is left out of evaluation: %s", failure.client, failure.reason)
+        return scores
 
     @functools.cached_property
     def _shape(self) -> tuple[int, int]:

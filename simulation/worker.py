@@ -1,6 +1,7 @@
 """The virtual clients of one process. Every worker can play any of them."""
 
 import functools
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ from simulation.patience import blamed
 from strategies import randomness
 from strategies.intake import Intake, Tally
 from strategies.layout import Weights
+from strategies.updates import Rejection
 
 _MOST_CANDIDATES = 100
 _GROUPS = 4
@@ -46,7 +48,11 @@ class Worker(Participant):
         self._empty = attacks.chosen("empty", config.attack.empty, len(self._names), config.seed)
         self._evaluator = self.model
         with blamed("choosing a trainer", config.round_timeout):
+            # Its notes on groups that failed would tell of clients' data.
+            logging.getLogger("simulation.cohort").setLevel("ERROR" if config.private else "NOTSET")
             self._reason = self._choose()
+            if config.private and size_of(self._server_data):
+                self._rehearse()
 
     def do_describe(self, _: None, __: None) -> tuple[int, bool, str]:
         """How many clients the trainer likes at once, whether on a GPU, and which it is and why."""
@@ -73,10 +79,17 @@ class Worker(Participant):
             self.layout.load(self.model, weights)
             return score(self.task, self._evaluator, subset(self._server_data, np.array(rows)))
 
-    def do_evaluate(self, weights: Weights, chunk: Sequence[int]) -> list[ClientScores]:
-        """Some clients' scores on their own held-out examples. One that fails has none."""
+    def do_evaluate(self, weights: Weights, chunk: Sequence[int]) -> list[ClientScores | Rejection]:
+        """Some clients' scores on their own held-out examples, or why they failed."""
+        answers: list[ClientScores | Rejection] = []
         with blamed("evaluation", self.config.round_timeout * len(chunk)):
-            return self.evaluate(weights, list(filter(self._readable, map(self._client, chunk))))
+            self.layout.load(self.model, weights)
+            for client in filter(self._readable, map(self._client, chunk)):
+                try:
+                    answers += filter(None, [self.scores(client)])
+                except Exception as error:  # The user's model or data: one client's failure.
+                    answers.append(Rejection(client.name, self.explain(error)))
+        return answers
 
     def do_size(self, _: None, index: int) -> int:
         """A client's number of training examples."""
@@ -126,6 +139,18 @@ class Worker(Participant):
         if isinstance(self.trainer, CohortTrainer):
             self._evaluator = for_evaluation(self.model, sample)
         return reason
+
+    def _rehearse(self) -> None:
+        """Take a step on the server's own data, since a private run hides clients' failures."""
+        assert self._server_data is not None
+        rows = np.arange(min(size_of(self._server_data), self.config.train.batch_size))
+        job = Job("server", subset(self._server_data, rows), len(rows), [rows], (), None, 1.0)
+        weights = {name: tensor.clone() for name, tensor in self.layout.tensors(self.model).items()}
+        for result in self.trainer.train(weights, [job]):
+            if isinstance(result, Rejection):
+                raise UserError(
+                    f"the model cannot be trained: {result.reason.removeprefix('error: ')}"
+                )
 
     def _sample(self) -> Job | None:
         """The job of the first client that fills a batch, or else of the largest."""

@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
@@ -76,3 +78,42 @@ class OwnStep(Quadratic):
         if (target == 15).any():
             os._exit(15)
         return super().train_step(model, inputs, target, optimizer)
+
+
+class Counting(Theta):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, inputs):
+        self.seen += len(inputs) * self.training
+        return super().forward(inputs) + self.seen
+
+
+class Remembering(Quadratic):
+    """Its model keeps a statistic of its training data, as BatchNorm does."""
+
+    def model(self):
+        return Counting()
+
+
+class Fussy(Sites):
+    """Evaluation fails for a client that holds 13."""
+
+    def metrics(self, output, target):
+        if (target == 13).any():
+            raise ValueError("thirteen")
+        return super().metrics(output, target)
+
+
+class Augmented(Quadratic):
+    def client_data(self, client):
+        return Jittered()
+
+
+class Jittered(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.ones(1), torch.rand(1) + random.random() + np.random.rand()

@@ -60,7 +60,7 @@ def exit_status(command):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_commands_run_briefly(page, desk):
     """Two rounds, without Ray. A server's commands and long runs only have their options read."""
     for command in commands(page):
@@ -73,7 +73,7 @@ def test_commands_run_briefly(page, desk):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_commands_run_as_written(page, desk):
     for command in commands(page):
         if not takes_minutes(command) and (command[0] != "fl-deploy" or command[1] == "local"):

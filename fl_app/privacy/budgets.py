@@ -122,6 +122,7 @@ class ClientBudgets(_Budget):
         for client in drawn:
             name, examples = roster[client], self._size(client)
             if not examples:  # Under `record`, where that is public.
+                self._retired.add(name)
                 continue
             account = self._accounts.get(name) or _Account(self._multiplier(examples))
             mechanism, steps = client_mechanism(self.config, account.noise_multiplier, examples)

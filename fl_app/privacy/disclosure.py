@@ -46,6 +46,11 @@ def caveats(config: RunConfig, epsilon: float | None, *, evaluated: bool) -> lis
     notes += weaknesses(epsilon, config.privacy.delta)
     if evaluated:
         notes.append("Accuracy and loss come from held-out data that is outside the guarantee.")
+    else:
+        notes.append(
+            "Nothing here shows that the model learned: there is no test set, and a private run "
+            "does not tell of clients' failures. Rehearse it on data that needs no protection."
+        )
     if config.privacy.mode == "record":
         notes.append("Each client's number of examples is treated as public.")
     return notes

@@ -18,6 +18,11 @@ def check(task: Task, model: nn.Module) -> None:
                 f"privacy.mode = {mode}: the layer {name!r} is a {type(module).__name__}, whose "
                 "statistics the mechanism does not cover; use GroupNorm or LayerNorm"
             )
+        if mode == "record" and getattr(module, "max_norm", None) is not None:
+            raise ConfigError(
+                f"privacy.mode = record: the layer {name!r} has a max_norm, by which it changes "
+                "the rows that it reads, without noise; drop that, or use privacy.mode = local"
+            )
     if mode != "record":
         return
     if overrides(task, "train_step"):

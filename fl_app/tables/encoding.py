@@ -36,10 +36,15 @@ def plain_spelling(text: str, number: float) -> str:
     return text if math.isnan(number) or text.isdigit() else f"{number:.15g}"
 
 
-def encode(tables: Sequence[Table], schema: Schema) -> tuple[TensorDataset, NDArray[np.bool_]]:
-    """The tables' labelled rows as `(inputs, targets)`, and which of all their rows those are."""
+def encode(
+    tables: Sequence[Table], schema: Schema, *, quiet: bool = False
+) -> tuple[TensorDataset, NDArray[np.bool_]]:
+    """The tables' labelled rows as `(inputs, targets)`, and which of all their rows those are.
+
+    Unless `quiet`, a warning counts the others.
+    """
     inputs = encode_inputs(tables, schema)
-    targets = np.concatenate([_targets(table, schema) for table in tables])
+    targets = np.concatenate([_targets(table, schema, quiet) for table in tables])
     labelled = ~np.isnan(targets)
     if not labelled.all():
         inputs, targets = inputs[labelled], targets[labelled]
@@ -72,7 +77,7 @@ def encode_inputs(tables: Sequence[Table], schema: Schema) -> NDArray[np.float32
     return inputs
 
 
-def _targets(table: Table, schema: Schema) -> NDArray[np.float64]:
+def _targets(table: Table, schema: Schema, quiet: bool) -> NDArray[np.float64]:
     """Class numbers or scaled values, with NaN where a row has no label."""
     name, column = schema.label, schema.target
     if column.categories:
@@ -84,7 +89,7 @@ def _targets(table: Table, schema: Schema) -> NDArray[np.float64]:
     unlabelled = np.isnan(targets)
     if unlabelled.all():
         table.refuse(name, unlabelled, "no row of this file has a label")
-    elif unlabelled.any():
+    elif unlabelled.any() and not quiet:
         log.warning(
             "%s: leaving out %d rows that have no %s, the first at %s %d",
             *(table.path, unlabelled.sum(), name, table.place_name, table.places[unlabelled][0]),

@@ -118,7 +118,7 @@ class TableTask(Task):
         column = self.config.task.site
         if self._schema is None:
             self._adopt(draft_schema(tables, self._label, column))
-        examples, labelled = encode(tables, self.schema)
+        examples, labelled = encode(tables, self.schema, quiet=self.config.private)
         if column:
             names, owners = sites.owners_by_column(tables, column)
         elif self._data.is_dir():

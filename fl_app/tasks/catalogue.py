@@ -11,6 +11,7 @@ from fl_app.errors import ConfigError
 from fl_app.privacy import soundness
 from fl_app.tasks.images import Digits, FashionMnist
 from fl_app.tasks.task import Task
+from fl_app.training.seeding import globals_kept, seed_globals
 from strategies import randomness
 from strategies.layout import Layout
 
@@ -36,8 +37,8 @@ def build_model(task: Task) -> nn.Module:
     """The run's first model: the same, frozen layers included, in every process."""
     name = task.config.task.model
     build = user_code.load(name) if is_user_code(name) else task.model
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(randomness.integer("model", task.config.seed))
+    with globals_kept():
+        seed_globals(randomness.integer("model", task.config.seed))
         model = build()
         if not isinstance(model, nn.Module):
             raise ConfigError(f"task.model = {name}: returned {type(model).__name__}, not a module")

@@ -33,6 +33,7 @@ class ImageTask(Task):
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
+        self.input_shape = 1, self.side, self.side
         self.example_bytes = self.side**2 + 1
         self._splits: dict[int, tuple[Split | Draws, Split | None]] = {}
 

@@ -1,22 +1,22 @@
 """DP-SGD (Abadi et al. 2016): the trainer of `record` privacy."""
 
-import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fl_app.errors import UserError
 from fl_app.privacy.modes import clip_of, noise_of, steps_an_epoch
 from fl_app.tasks.examples import Rows, take, to_model
 from fl_app.tasks.task import Task
 from fl_app.training.jobs import Job
 from fl_app.training.per_client import PerClientTrainer
 from fl_app.training.per_example import Batch, Layerwise, OneByOne
+from fl_app.training.seeding import seed_globals
 from strategies.layout import Layout
-
-log = logging.getLogger(__name__)
 
 _MICRO_BATCH = 128
 _MOST_GRADIENT_ELEMENTS = 1 << 28
@@ -45,9 +45,12 @@ class DpSgdTrainer(PerClientTrainer):
             rows = np.array(
                 self._noise.poisson_sample(job.count, 1 / steps, "batch", job.key, step)
             )
-            total = self._zeros()
+            # Dropout's masks follow an example's place in the batch, so they must be secret too.
+            seed_globals(int(self._noise.generator("dropout", job.key, step).integers(2**63)))
+            total, before = self._zeros(), [tensor.clone() for tensor in self._state()]
             for start in range(0, len(rows), self._micro):
                 method.add(self._batch(job, rows[start : start + self._micro]), self._clip, total)
+            self._require_unchanged(before)
             deviation = job.noise_multiplier * self._clip
             # Over the expected size of a batch: its true size is secret.
             mean = self._noise.added(total, deviation, "step", job.key, step).mul_(
@@ -60,17 +63,14 @@ class DpSgdTrainer(PerClientTrainer):
     def _checked_method(self, job: Job) -> OneByOne:
         """The quick method if it gives the reference's answer here, and else the reference."""
         if self._method is None and job.count >= _PROBE_EXAMPLES:
-            self._method = self._reference
+            self._method, before = self._reference, [tensor.clone() for tensor in self._state()]
             for module in self.model.modules():
                 if isinstance(module, nn.modules.dropout._DropoutNd):
                     module.eval()
-            try:
-                # The probe must not shift the dropout of whichever client comes first.
-                with torch.random.fork_rng(devices=[]):
-                    self._method = self._verified(self._batch(job, np.arange(_PROBE_EXAMPLES)))
-            except Exception as error:  # A model can defeat layerwise gradients in any way.
-                log.info("DP-SGD takes one example at a time (%s)", type(error).__name__)
+            with suppress(Exception):  # A model can defeat layerwise gradients in any way.
+                self._method = self._verified(self._batch(job, np.arange(_PROBE_EXAMPLES)))
             self.model.train()
+            self._require_unchanged(before)
         return self._method or self._reference
 
     def _verified(self, batch: Batch) -> OneByOne:
@@ -82,6 +82,18 @@ class DpSgdTrainer(PerClientTrainer):
         if not (found - expected).norm() < tolerance * expected.norm():
             raise ArithmeticError
         return quick
+
+    def _state(self) -> list[Tensor]:
+        return [*(p.data for p in self.parameters.values()), *self.model.buffers()]
+
+    def _require_unchanged(self, before: list[Tensor]) -> None:
+        pairs = zip(before, self._state(), strict=True)
+        # As bytes, under which NaN equals itself.
+        if not all(torch.equal(*(t.reshape(-1).view(torch.uint8) for t in pair)) for pair in pairs):
+            raise UserError(
+                "the model changes its own parameters or buffers as it runs, which DP-SGD's noise "
+                "would not cover; use privacy.mode = local"
+            )
 
     def _batch(self, job: Job, rows: Rows) -> Batch:
         return to_model(take(job.data, rows), self._like)

@@ -10,6 +10,7 @@ from fl_app.errors import describe
 from fl_app.tasks.examples import take, to_model
 from fl_app.tasks.task import Task
 from fl_app.training.jobs import Job
+from fl_app.training.seeding import seed_globals
 from strategies import randomness
 from strategies.layout import Layout, Weights
 from strategies.updates import Rejection, Sender, Updates
@@ -29,7 +30,7 @@ class PerClientTrainer:
     ) -> None:
         self.task, self.model, self.layout, self.explain = task, model, layout, explain
         self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        # Buffers that do not travel must not carry one client's data to the next.
+        # Buffers that do not travel must not carry a client's data to the next, or to evaluation.
         travelling = {entry.name for entry in layout.entries}
         self._kept = {n: b.clone() for n, b in model.named_buffers() if n not in travelling}
 
@@ -38,15 +39,16 @@ class PerClientTrainer:
         weights = {name: tensor.to(device) for name, tensor in weights.items()}
         for job in jobs:
             self.layout.load(self.model, weights)
-            for name, first in self._kept.items():
-                self.model.get_buffer(name).copy_(first)
             self.model.train()
-            _seed(randomness.integer("dropout", *job.key), device)
+            seed_globals(randomness.integer("dropout", *job.key))
             try:
                 loss = self._steps(job, self._optimizer(weights, job))
             except Exception as error:  # The user's model or data: one client's failure.
                 yield Rejection(job.name, f"error: {self.explain(error)}")
                 continue
+            finally:
+                for name, first in self._kept.items():
+                    self.model.get_buffer(name).copy_(first)
             update = torch.empty(1, self.layout.size, dtype=self.layout.dtype, device=device)
             self.layout.subtract(self.layout.tensors(self.model), weights, out=update[0])
             yield Updates.of([Sender(job.name, job.count, loss)], update)
@@ -90,10 +92,3 @@ class PerClientTrainer:
         views = self.layout.split(direction)
         for name, parameter in self.parameters.items():
             parameter.add_(views[name].to(parameter.device), alpha=rate)
-
-
-def _seed(seed: int, device: torch.device) -> None:
-    # `torch.manual_seed` formats a stack trace for each kind of accelerator that is not in use.
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)

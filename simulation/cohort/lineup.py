@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 from fl_app.tasks.examples import Rows, resolve, take, to_model
 from fl_app.training.jobs import Job
+from fl_app.training.seeding import seed_globals
 from simulation.cohort import dropout
 from strategies import randomness
 
@@ -50,8 +51,7 @@ class Lineup:
         batches, numbers = [], np.arange(len(self.jobs))[clients]
         for client, own, size, place in zip(numbers, rows, sizes[:, 0], places, strict=True):
             # A data set may augment its examples at random.
-            seed = randomness.integer("examples", *self.jobs[client].key, step)
-            torch.default_generator.manual_seed(seed)
+            seed_globals(randomness.integer("examples", *self.jobs[client].key, step))
             batch = take(self.sources[client], own[:size])
             batches.append(batch if size == len(place) else (batch[0][place], batch[1][place]))
         inputs, target = (torch.stack(tensors) for tensors in zip(*batches, strict=True))

@@ -152,6 +152,24 @@ def test_the_seed_fixes_every_bit_and_nothing_else_does(run):
     assert model("seed=1") == model("seed=1 evaluate-every=3") != model("seed=2")
 
 
+def test_random_augmentation_follows_the_seed(run, scalar):
+    results = [run(scalar("Augmented", [], []), JUMP, f"seed={seed}") for seed in (1, 1, 2)]
+    assert theta(results[0]) == theta(results[1]) != theta(results[2])
+
+
+def test_one_client_that_cannot_evaluate_is_named_and_the_rest_are_scored(run, scalar, caplog):
+    result = run(scalar("Fussy", [1], [13]), JUMP)
+    assert [site.client for site in result.summary.client_results] == ["client-0"]
+    assert "client-1 is left out of evaluation: ValueError: thirteen" in caplog.messages
+    with pytest.raises(UserError, match=r"evaluation failed at client-0.*thirteen"):
+        run(scalar("Fussy", [13]), JUMP)
+
+
+def test_a_setting_without_effect_is_named(run, scalar, caplog):
+    run(scalar("Quadratic", [1]), JUMP, "strategy.trim=0.3")
+    assert caplog.messages == ["strategy.trim = 0.3 has no effect, since strategy.name is fedavg."]
+
+
 def test_a_robust_cohort_that_cannot_fit_in_memory_is_refused(run):
     with pytest.raises(ConfigError, match=r"all 10,000,000 updates.*lower fraction-train"):
         run("num-supernodes=10000000 task.examples-per-client=5 strategy.name=median")

@@ -29,6 +29,11 @@ def test_an_attack_moves_fedavg_as_defined(run, scalar, attack, update):
     assert result.model.theta.item() == pytest.approx(1 + update)
 
 
+def test_a_small_federation_still_has_an_attacker(run, scalar):
+    result = run(scalar("Quadratic", [1], [1]), "num-server-rounds=1 attack.name=nan")
+    assert len(result.history[0].left_out) == 1
+
+
 def test_gaussian_attackers_send_noise_of_the_given_size(run):
     result = run("num-supernodes=4 num-server-rounds=1 attack.name=gaussian attack.fraction=1")
     assert result.model[3].weight.std().item() == pytest.approx(1 / 2, rel=0.15)

@@ -136,6 +136,24 @@ def test_other_settings_and_a_second_run_are_refused_and_change_nothing(run):
     assert contents(folder) == before
 
 
+def test_an_edited_config_is_refused_but_a_time_limit_may_change(run):
+    folder = run("num-server-rounds=2 privacy.mode=central privacy.epsilon=1").folder
+    assert run("round-timeout=5", resume=folder).task.config.round_timeout == 5
+    config = folder / "config.toml"
+    config.write_text(config.read_text().replace("fraction-train = 1.0", "fraction-train = 0.3"))
+    with pytest.raises(ConfigError, match=r"fraction-train = 0\.3: the run in .* has 1\.0"):
+        run(resume=folder)
+
+
+def test_a_private_run_without_its_checkpoint_keeps_its_model(run):
+    folder = run("num-server-rounds=2 privacy.mode=central privacy.epsilon=1").folder
+    (folder / "checkpoint.safetensors").unlink()
+    before = contents(folder)
+    with pytest.raises(UserError, match="cannot start again"):
+        run(resume=folder)
+    assert contents(folder) == before
+
+
 @pytest.mark.parametrize("place", ["out", "resume"])
 def test_a_folder_in_use_is_refused(run, tmp_path, place):
     def intrude(_):
@@ -161,7 +179,7 @@ def test_an_interrupted_run_keeps_its_model_and_carries_on(run, tmp_path):
 
 def test_a_hanging_model_is_reported_with_its_line(run, scalar):
     run(scalar("OwnStep", [1]), "num-server-rounds=1")  # Torch's first step imports for seconds.
-    with pytest.raises(UserError, match=r"training did not end in 0\.2 s, at scalar_tasks\.py:\d+"):
+    with pytest.raises(UserError, match=r"training did not end in time, at scalar_tasks\.py:\d+"):
         run(scalar("OwnStep", [14]), "round-timeout=0.2")
 
 

@@ -130,6 +130,12 @@ def test_an_example_whose_gradient_is_nan_adds_nothing():
     torch.testing.assert_close(found, clipped_mean(model, data))
 
 
+def test_dropouts_masks_do_not_follow_the_seed():
+    dropping = chain((nn.Linear, 4, 64), (nn.Dropout, 0.5), (nn.Linear, 64, 4))
+    one, other = (step(dropping, ROWS)[0] for _ in range(2))
+    assert (one - other).norm() > 0.1 * one.norm()
+
+
 @pytest.mark.parametrize("batch", [SIZE, 1])
 def test_every_step_adds_its_noise_even_to_an_empty_batch(batch):
     found, *_ = step(chain((nn.Linear, 4, 10_000)), ROWS, multiplier=100, batch=batch)

@@ -157,9 +157,20 @@ def test_a_shortened_ledger_is_refused(run, scalar, keep):
     )
     ledger = result.folder / "privacy.jsonl"
     ledger.write_text("".join(ledger.read_text().splitlines(keepends=True)[:keep]))
-    (result.folder / "checkpoint.safetensors").unlink()
     with pytest.raises(UserError, match=f"has {keep} of 3 charges"):
         run(resume=result.folder)
+
+
+@pytest.mark.parametrize("mode", ["central", "local"])
+def test_a_clients_buffer_never_reaches_the_scores(run, scalar, mode):
+    settings = f"privacy.mode={mode} privacy.epsilon=1 num-server-rounds=1"
+    result = run(scalar("Remembering", [1e6]), settings)
+    assert result.summary.metrics["theta"] == result.model.theta.item()
+
+
+def test_record_refuses_a_model_that_writes_to_itself(run, scalar):
+    with pytest.raises(UserError, match="changes its own parameters or buffers"):
+        run(scalar("Remembering", [1]), "privacy.mode=record privacy.epsilon=1")
 
 
 def test_unsound_models_and_steps_are_refused_before_a_folder_exists(run, scalar, tmp_path):
