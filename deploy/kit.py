@@ -90,13 +90,12 @@ class DeviceState:
     """The folder that holds a device's policy, privacy ledger and training state."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
-        self.lock = self.path / "agent.lock"
-        self.policy = self.path / "policy.json"
-        self.ledger = self.path / "ledger.json"
-        self.runs = self.path / "runs"
+        self.path = path = path.absolute()
+        self.lock = path / "agent.lock"
+        self.policy, self.ledger = path / "policy.json", path / "ledger.json"
+        self.runs = path / "runs"
         """Unpacked bundles and training state, by run."""
-        self.offered = self.path / "offered"
+        self.offered = path / "offered"
         """Signed bundles that wait for the owner's approval."""
 
     @classmethod
