@@ -62,7 +62,7 @@ def main(path, rounds):
             evaluate_fn=clock,
         )
 
-    with ray_session():
+    with ray_session(lean=False):
         share = torch.cuda.device_count() / os.cpu_count()
         resources = {"client_resources": {"num_cpus": 1, "num_gpus": share}}
         run_simulation(server, client, len(clients), backend_config=resources)

@@ -1,6 +1,7 @@
 """Launching each simulator on a workload, and timing its rounds from outside."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -99,7 +100,8 @@ def _peer(command, exported, rounds, environment):
         text=True,
     )
     lines = [line for line in done.stdout.splitlines() if line.startswith("round ended")]
-    failed = "Traceback" in done.stderr  # Flower goes on when its clients fail.
-    if done.returncode or failed or len(lines) != WARM_UP + rounds:
+    # Not the exit status: Flower goes on when its clients fail, and torch's process group
+    # sometimes aborts as pfl exits.
+    if re.search("[1-9][0-9]* failures", done.stderr) or len(lines) != WARM_UP + rounds:
         sys.exit(done.stdout + done.stderr)
     return Timing(launched, [float(line.split()[-1]) for line in lines])

@@ -34,6 +34,9 @@ _QUIET = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "FLWR_TELEMETRY_ENABLED": "0",
 }
+# Ray has no switch for two processes that only slow a private Ray's start: the autoscaler, and the
+# dashboard's, which runs for the usage statistics even with the dashboard off.
+_NEEDLESS = ("ray._private.node.Node.start_monitor", "ray._private.services.start_api_server")
 _WORKER = {
     # A second thread in a worker only fights the other workers for the cores.
     "OMP_NUM_THREADS": "1",
@@ -42,11 +45,12 @@ _WORKER = {
 
 
 @contextlib.contextmanager
-def ray_session(init_args: Mapping[str, Any] | None = None) -> Iterator[None]:
+def ray_session(init_args: Mapping[str, Any] | None = None, *, lean: bool = True) -> Iterator[None]:
     """Run a block with Ray up: a private local one, or the cluster at `init_args["address"]`.
 
     Inside another session, or a Ray that the caller started, it changes nothing. A worker of a
-    local Ray must call `restore_home` before it runs users' code.
+    local Ray must call `restore_home` before it runs users' code. Unless it is `lean`, a local Ray
+    starts all of its usual processes.
     """
     if ray.is_initialized():
         yield
@@ -71,7 +75,7 @@ def ray_session(init_args: Mapping[str, Any] | None = None) -> Iterator[None]:
             # `simulation.py` would hide our package.
             with _environment(_QUIET | _WORKER | homes), contextlib.chdir(home):
                 try:
-                    _init(arguments)
+                    _init(arguments, lean)
                 finally:
                     daemons = set(psutil.Process().children()) - before
             yield
@@ -102,15 +106,12 @@ def restore_home() -> None:
         os.environ["HOME"] = home
 
 
-def _init(arguments: Mapping[str, Any]) -> None:
+def _init(arguments: Mapping[str, Any], lean: bool) -> None:
     ending = signal.getsignal(signal.SIGTERM)
     try:
-        # Ray has no switch for two processes that only slow a private Ray's start: the autoscaler,
-        # and the dashboard's, which runs for the usage statistics even with the dashboard off.
-        with (
-            patch("ray._private.node.Node.start_monitor"),
-            patch("ray._private.services.start_api_server", return_value=("", None)),
-        ):
+        with contextlib.ExitStack() as stack:
+            for name in _NEEDLESS if lean else ():
+                stack.enter_context(patch(name, return_value=("", None)))
             ray.init(**arguments)
     except ConnectionError as error:
         raise UserError(f"no Ray cluster answers at {arguments['address']}: {error}") from None
