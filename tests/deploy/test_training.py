@@ -137,8 +137,8 @@ def test_slow_and_killed_devices_miss_rounds_come_back_and_are_never_undercharge
     deployment.advance(1)
     voters(3)
     pace(deployment, 1000, [1])
+    until(lambda: "round-timeout" in deployment.device("d1").last_error)
     voters(2)
-    assert "round-timeout" in deployment.device("d1").last_error
     pace(deployment, 0.2)
     voters(3)
     deployment.child("d2").kill()
