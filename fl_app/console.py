@@ -36,7 +36,7 @@ def show_log(*packages: str, verbose: bool = False) -> None:
 @contextmanager
 def progress(config: RunConfig, first_round: int = 1) -> Iterator[Callable[[RoundRecord], None]]:
     """A bar with round, accuracy and time left; without a terminal, about ten lines."""
-    total, told = config.num_server_rounds, set()
+    total, told = config.num_server_rounds, set[str]()
     columns: list[ProgressColumn] = [
         TextColumn("round {task.completed}/{task.total}"),
         BarColumn(),

@@ -27,8 +27,8 @@ def subset(data: Dataset[Any], rows: Rows) -> Dataset[Any]:
 
 def resolve(data: Dataset[Any], rows: Rows) -> tuple[Dataset[Any], Rows]:
     """The data set beneath any subsets, and where `rows` lie in it."""
-    while type(data) is Subset:
-        data, rows = data.dataset, np.asarray(data.indices, dtype=np.int64)[rows]
+    while type(part := data) is Subset:
+        data, rows = part.dataset, np.asarray(part.indices, dtype=np.int64)[rows]
     return data, rows
 
 

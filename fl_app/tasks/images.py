@@ -54,7 +54,7 @@ class ImageTask(Task):
         if client.index is None or client.count is None:
             return ClientData(self._train)
         train, test = self._split(client.count)
-        held_out = test and subset(self._test, test.rows(client.index))
+        held_out = subset(self._test, test.rows(client.index)) if test else None
         return ClientData(subset(self._train, train.rows(client.index)), held_out)
 
     @cached_property

@@ -115,4 +115,5 @@ def _held_labels(
 def _deal(size: int, shares: NDArray[np.float64]) -> NDArray[np.int64]:
     """The owner of each of `size` examples, in proportion to the shares."""
     ends = shares.cumsum()
-    return ends.searchsorted((np.arange(size) + 0.5) * ends[-1] / size, side="right")
+    places = (np.arange(size) + 0.5) * ends[-1] / size
+    return np.asarray(ends.searchsorted(places, side="right"), np.int64)

@@ -10,6 +10,7 @@ from opacus import GradSampleModule
 from opacus.grad_sample.functorch import ft_compute_per_sample_gradient, prepare_layer
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.grad import conv2d_weight
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from fl_app.tasks.task import Task, forward, overrides
@@ -51,7 +52,9 @@ class Layerwise(OneByOne):
         self._pools = [
             m for m in model.modules() if type(m) is nn.MaxPool2d and not m.return_indices
         ]
-        self._names = {parameter: name for name, parameter in self.trained.items()}
+        self._names: dict[Tensor, str] = {
+            parameter: name for name, parameter in self.trained.items()
+        }
         for layer in self._layers:
             if type(layer) not in GradSampleModule.GRAD_SAMPLERS:
                 prepare_layer(layer)
@@ -154,7 +157,7 @@ def _plainly_padded(layer: nn.Conv2d) -> bool:
 def _convolution_gradients(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> dict[Any, Tensor]:
     """As one convolution with a group for each example, which is quicker than unfolding."""
     count, (filters, *kernel) = len(back), layer.weight.shape
-    weight = torch.nn.grad.conv2d_weight(
+    weight = conv2d_weight(
         inputs.flatten(0, 1)[None],
         (count * filters, *kernel),
         back.flatten(0, 1)[None],
