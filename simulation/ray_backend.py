@@ -123,6 +123,11 @@ class RayBackend:
             self._bury(slot, error)
             if slot.item is not None:
                 heapq.heappush(waiting, slot.item)
+            # Its node may have taken others with it, which must not use up the item's tries.
+            while self._idle:
+                other = self._idle.pop()
+                other.item = None
+                self._busy[other.actor.__ray_ready__.remote()] = other
             return
         self._idle.append(slot)
         if slot.near is None:

@@ -46,6 +46,8 @@ class Worker(Participant):
         self._names, config = task.clients(), self.config
         self._attackers = attacks.attackers(config, len(self._names))
         self._empty = attacks.chosen("empty", config.attack.empty, len(self._names), config.seed)
+        if self.device.type == "cuda":  # Its fastest kernels add in an order that varies.
+            torch.backends.cudnn.deterministic = True
         self._evaluator = self.model
         with blamed("choosing a trainer", config.round_timeout):
             # Its notes on groups that failed would tell of clients' data.

@@ -14,8 +14,8 @@ from simulation.cohort.recognition import recognise
 from strategies.layout import Layout, Weights
 from strategies.matrix import Matrix
 
-# A step of this many examples hides Python's overhead, and its activations still fit the cache.
-_EXAMPLES = 512
+# A step of this many examples hides Python's overhead, if its activations still fit the cache.
+_EXAMPLES, _ACTIVATION_BYTES = 512, 1 << 23
 _CLIENTS = 25
 _PARAMETERS = 1 << 24
 _ADAM_COPIES = 6
@@ -30,13 +30,14 @@ class Chain:
         self, task: Task, model: nn.Module, layout: Layout, descent: Descent, inputs: Tensor
     ) -> None:
         self.losses, self.layout, self.descent = Losses(task), layout, descent
-        self.layers = recognise(model, inputs)
+        self.layers, self.largest = recognise(model, inputs)
         self.frozen = {n: p.data for n, p in model.named_parameters() if not p.requires_grad}
         self.buffers = dict(model.named_buffers())
 
     def width(self, batch: int) -> int:
         held = self.layout.size * (1 if self.descent.linear else _ADAM_COPIES)
-        return max(1, min(_CLIENTS, _EXAMPLES // batch, _PARAMETERS // held))
+        examples = min(_EXAMPLES, _ACTIVATION_BYTES // self.largest)
+        return max(1, min(_CLIENTS, examples // batch, _PARAMETERS // held))
 
     @torch.no_grad()
     def train(self, weights: Weights, lineup: Lineup) -> tuple[Matrix, Tensor]:

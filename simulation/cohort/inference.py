@@ -21,7 +21,7 @@ class _InLanes(nn.Module):
     def __init__(self, model: nn.Module, inputs: Tensor, lineup: Lineup) -> None:
         super().__init__()
         self.model, self.shape, self.lineup = model, inputs.shape[1:], lineup
-        self.layers = recognise(model.eval(), inputs)
+        self.layers, _ = recognise(model.eval(), inputs)
 
     def forward(self, *args: object, **kwargs: object) -> object:
         if kwargs or len(args) != 1 or getattr(args[0], "shape", ())[1:] != self.shape:

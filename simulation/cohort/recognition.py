@@ -35,8 +35,11 @@ _PER_EXAMPLE = _named(
 )
 
 
-def recognise(model: nn.Module, inputs: Tensor) -> list[Layer]:
-    """The layers that `model` applies to a batch like `inputs`, or raise `Unbatchable`."""
+def recognise(model: nn.Module, inputs: Tensor) -> tuple[list[Layer], int]:
+    """The layers that `model` applies to a batch like `inputs`, or raise `Unbatchable`.
+
+    Beside them stand the bytes of an example's largest activation.
+    """
     chains = []
     # What depends on the size of the batch shows as a difference between the two.
     for size in (2, 3):
@@ -49,13 +52,13 @@ def recognise(model: nn.Module, inputs: Tensor) -> list[Layer]:
         raise Unbatchable("its layers depend on the size of the batch")
     if unused := [name for name, p in recorder.unused.values() if p.requires_grad]:
         raise Unbatchable(f"no layer uses {unused[0]}")
-    return recorder.layers
+    return recorder.layers, recorder.largest
 
 
 class _Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, inputs: Tensor) -> None:
         super().__init__()
-        self.current = inputs
+        self.current, self.largest = inputs, 1
         self.layers: list[Layer] = []
         self.unused = {id(p): (name, p) for name, p in model.named_parameters()}
         self.constants = {id(buffer) for buffer in model.buffers()}
@@ -76,7 +79,7 @@ class _Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         if not (chained and self._add(func, tuple(args[1:]), kwargs, result)):
             raise Unbatchable(f"it calls {getattr(func, '__name__', func)} outside a plain chain")
-        self.current = result
+        self.current, self.largest = result, max(self.largest, result.nbytes // len(result))
         return result
 
     def _add(
