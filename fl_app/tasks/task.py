@@ -102,7 +102,7 @@ def forward(model: nn.Module, inputs: Any) -> Any:
 
 def overrides(task: Task, method: str) -> bool:
     """Whether a task has its own version of one of `Task`'s methods."""
-    return getattr(type(task), method) is not getattr(Task, method)
+    return method in vars(task) or getattr(type(task), method) is not getattr(Task, method)
 
 
 def data_of(task: Task, client: Client) -> ClientData:

@@ -15,6 +15,22 @@ from fl_app.tasks.catalogue import build_model
 from simulation import simulate
 
 PROJECT = Path(__file__).with_name("own-project")
+ASSIGNED_LOSS = """
+import torch
+from fl_app import Task
+
+class Smoothed(Task):
+    def __init__(self, config):
+        super().__init__(config)
+        self.loss = torch.nn.CrossEntropyLoss(label_smoothing=0.01)
+
+    def model(self):
+        return torch.nn.Linear(2, 2)
+
+    def client_data(self, client):
+        points = torch.randn(100, 2, generator=torch.Generator().manual_seed(client.index))
+        return torch.utils.data.TensorDataset(points, (points[:, 0] > 0).long())
+"""
 
 
 def run(out, task, changes):
@@ -52,6 +68,19 @@ def test_an_own_step_and_an_own_rule_are_what_moves_the_model(tmp_path, caplog):
     moved = result.model.out.bias - build_model(result.task).out.bias
     assert moved.tolist() == pytest.approx([3 * 4 / 2] * 12)
     assert "per-client" in caplog.text.lower()
+
+
+def test_a_loss_that_is_assigned_counts_as_much_as_one_that_is_defined(tmp_path):
+    (tmp_path / "task.py").write_text(ASSIGNED_LOSS)
+    settings = {"task.name": f"{tmp_path}/task.py:Smoothed", "num-supernodes": 2}
+    settings["num-server-rounds"] = 2
+    batched, plain = (
+        simulate(
+            settings | {"train.trainer": name}, out=tmp_path / name, backend="inline", report=False
+        )
+        for name in ("cohort", "per-client")
+    )
+    torch.testing.assert_close(batched.model.weight, plain.model.weight, atol=1e-5, rtol=0)
 
 
 def test_a_project_whose_files_have_our_packages_names_runs_on_ray(tmp_path):
