@@ -83,19 +83,25 @@ def _read_csv(path: Path, expected: Collection[str]) -> Table:
 
 
 def _find_header(path: Path, file: TextIO, expected: Collection[str]) -> tuple[int, str, list[str]]:
-    """The line and separator that give the most expected names, and the names that they give."""
+    """The header that has the most expected names: its last line, its separator and its names."""
     wanted = {folded(name) for name in expected}
+    top = list(itertools.islice(file, _HEADER_WITHIN))
+    separators = [mark for mark in _SEPARATORS if mark == "," or any(mark in text for text in top)]
     best, found = (0, 0), None
-    for line, text in enumerate(itertools.islice(file, _HEADER_WITHIN), start=1):
-        for separator in (mark for mark in _SEPARATORS if mark == "," or mark in text):
+    for above in range(len(top)):
+        for separator in separators:
+            # From this line on, since a name in quotes may wrap.
+            reader = csv.reader(top[above:], delimiter=separator, skipinitialspace=True)
             try:
-                cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+                cells = [cell.strip() for cell in next(reader)]
             except csv.Error:
                 continue
+            if reader.line_num > 1 and any('"' in cell for cell in cells):
+                continue  # A title's lone quote has run into the header below it.
             names = set(map(folded, cells))
             score = len(names & wanted), sum(any(map(str.isalpha, name)) for name in names)
             if score > best:
-                best, found = score, (line, separator, [cell.strip() for cell in cells])
+                best, found = score, (above + reader.line_num, separator, cells)
         if best[0] == len(wanted) > 1:
             break
     if found is None:

@@ -39,6 +39,10 @@ SAVED = {
     "order and case": "ILL,Ward, Dose\nYes,1.0,1250.5\nNO,su\u0308d,\nno,,-5e2\n",
     "blank rows": CLEAN.replace("yes\n", "yes\n\n,,\n  \n") + "\n,,\n",
     "title": "Who is ill, by dose\nExported today,,\n\n" + CLEAN,
+    "wrapped header": '"free\ntext",dose,ward,ill,"more\ntext"\n'
+    ",1250.5,1,yes,\n,,Süd,no,\n,-500,,no,\n",
+    "title with a quote": 'A,"1 bed\n"dose","ward","ill"' + CLEAN.removeprefix("dose,ward,ill"),
+    "spaces after quotes": CLEAN.replace("dose,ward,ill", '"dose" , "ward" , "ill" '),
     "separator hint": "sep=,\n" + CLEAN,
     "missing marks": "dose,ward,ill\n1250.5,1,yes\n?,Süd,no\n-500,NA,no\n",
     "extra column": 'dose,note,ward,ill\n1250.5,"a,\nb",1,yes\n,,Süd,no\n-500,x,,no\n',
@@ -49,6 +53,7 @@ SAVED = {
 REFUSED = {
     "dose,ward,ill\n\n1,1,yes\nhigh,1,no\n": r"line 4, column 'dose': not a number.*'high'",
     'dose,ward,ill,n\n1,1,yes,"a\nb"\n1,2,no,\n': r"line 4, column 'ward': not one of the schema's",
+    'dose,"a\nb",ward,ill\n1,,1,maybe\n': r"line 3, column 'ill'",
     "dose,ward,ill\n1,1,maybe\n": r"line 2, column 'ill'",
     "dose,ward,ill\ninf,1,no\n": r"line 2, column 'dose'",
     'dose,ward,ill\n"1,250",1,no\n': r"line 2, column 'dose': its mark could be",
