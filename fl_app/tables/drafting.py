@@ -19,7 +19,13 @@ MAX_CLASSES = 1000
 FEW = 20
 """Up to this many different values may be codes; more are measurements, or free text."""
 
-_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid)$|^id[\W_]|^(index|unnamed: 0)$)|[a-z](Id|ID)$")
+_COUNTED = "account|case|client|customer|passenger|patient|person|record|row|sample|subject|user"
+_IDENTIFIER = re.compile(
+    r"[a-z](Id|ID)$"
+    r"|(?i:(^|[\W_])(id|uuid|mrn)$|^id[\W_])"
+    rf"|(?i:(^|[\W_])({_COUNTED})[\W_]?(id|no\.?|nr\.?|num|number|#)$)"
+    r"|(?i:^(index|unnamed: 0(\.\d+)?|__index_level_\d+__)$)"  # What pandas calls its row labels.
+)
 _DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\p{L}{3,})[-/. ]\d{2,4})\b|^\d{4}-.*T\d"
 _DATE_NAME = re.compile(r"(?i)(^|[\W_])date$|^date([\W_]of[\W_])")
 _DATES = "it holds dates; to use it, turn it into a number such as an age"
@@ -29,10 +35,12 @@ log = logging.getLogger(__name__)
 
 
 def draft_schema(tables: Sequence[Table], label: str, site: str | None = None) -> Schema:
-    """A schema that fits the tables. The order and letter case of their columns play no part."""
+    """A schema that fits the tables. The order of their columns plays no part."""
     source = tables[0].path if len(tables) == 1 else tables[0].path.parent
     if not any(map(len, tables)):
         raise TableError(f"{source}: there is no row to draft a schema from")
+    if site:
+        tables[0].column(site)  # Raises, or a misspelt name would leave the real one an input.
     names = {folded(name): name for table in reversed(tables) for name in table.header if name}
     holders = Counter(key for table in tables for key in set(map(folded, table.header)))
     label = names.get(folded(label), label)
@@ -78,7 +86,7 @@ def _feature(tables: Sequence[Table], name: str) -> Column | str:
         if _DATE_NAME.search(name):
             return _DATES
         steps = np.concatenate([np.diff(table.numbers(name)) for table in tables])
-        if len(steps) > FEW and (steps == 1).all():
+        if len(steps) > FEW and (steps >= 1).all() and np.median(steps) == 1:
             return "it numbers the rows"
         return _scaling(_numbers(tables, name))
     counts = _categories(tables, name)

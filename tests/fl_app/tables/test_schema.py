@@ -47,6 +47,31 @@ def test_columns_that_cannot_teach_are_left_out_with_a_reason(draft, patients, c
     assert all(name in caplog.text for name in useless)
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["PatientID", "PATIENTID", "patientid", "Case No.", "MRN", "__index_level_0__", "Unnamed: 0.1"],
+)
+def test_an_identifier_is_left_out_however_it_is_spelled(draft, patients, name):
+    rows = patients.with_columns(pl.Series(name, [7 * n % 300 for n in range(300)]))
+    assert list(draft(rows).left_out) == [name]
+
+
+def test_row_numbers_with_gaps_are_left_out_and_measurements_like_them_are_not(draft, patients):
+    columns = {
+        "line": [n + n // 7 for n in range(300)],
+        "hour": [n % 24 for n in range(300)],
+        "income": [n * n for n in range(300)],
+        "uric acid": [7 * n % 300 for n in range(300)],
+        "copy number": [11 * n % 300 for n in range(300)],
+    }
+    assert list(draft(patients.hstack(pl.DataFrame(columns))).left_out) == ["line"]
+
+
+def test_a_misspelt_site_column_does_not_become_an_input(folder):
+    with pytest.raises(UserError, match="no column 'wrad'"):
+        command(folder, "ill", site="wrad")
+
+
 def test_a_word_among_numbers_is_reported_and_does_not_make_categories(draft, patients):
     doses = patients["dose"].cast(pl.String).scatter(5, "12o")
     with pytest.raises(UserError, match="line 7, column 'dose'"):
