@@ -11,13 +11,14 @@ from torch.utils.data import TensorDataset
 from fl_app.config import RunConfig
 from fl_app.errors import ConfigError
 from fl_app.tables.encoding import category_key, plain_spelling
-from fl_app.tables.table import Table, TableError
+from fl_app.tables.table import MISSING, Table, TableError
 from fl_app.tasks.examples import Rows, subset
 from fl_app.tasks.partition import partition
 from fl_app.tasks.task import ClientData, NumberedClients
 from strategies import randomness
 from strategies.updates import name_order
 
+_NO_SITE = set(MISSING) - {"na"}  # That one is North America, or Namibia.
 _BANDS = 10
 """A numeric label is cut into so many equally full bands, for a partition to skew."""
 
@@ -77,7 +78,8 @@ def owners_by_column(tables: Sequence[Table], column: str) -> tuple[list[str], R
     owners = []
     for table in tables:
         texts, numbers, rows = table.distinct(column)
-        table.refuse(column, np.isin(texts, ("", "?"))[rows], "every row needs its site")
+        unnamed = np.array([text.lower() in _NO_SITE for text in texts], np.bool_)
+        table.refuse(column, unnamed[rows], "every row needs its site")
         places = [
             sites.setdefault(category_key(*cell), (len(sites), plain_spelling(*cell)))[0]
             for cell in zip(texts, numbers.tolist(), strict=True)

@@ -14,7 +14,7 @@ from fl_app.errors import ConfigError
 from fl_app.tables import sites
 from fl_app.tables.drafting import draft_schema
 from fl_app.tables.encoding import encode
-from fl_app.tables.reading import read_tables
+from fl_app.tables.reading import read_tables, table_files
 from fl_app.tables.schema import FILE_NAME, Schema, read_schema
 from fl_app.tables.table import Table, folded
 from fl_app.tasks import models
@@ -115,6 +115,9 @@ class TableTask(Task):
         return self._sites
 
     def _split(self, tables: list[Table], count: int) -> sites.Sites:
+        self._check_test_data(tables)
+        stored = sum(table.path.stat().st_size for table in tables)
+        self.example_bytes = round(stored / max(1, sum(map(len, tables))))
         column = self.config.task.site
         if self._schema is None:
             self._adopt(draft_schema(tables, self._label, column))
@@ -126,6 +129,16 @@ class TableTask(Task):
         else:
             return sites.partitioned_sites(examples, count, self.config)
         return sites.named_sites(examples, names, owners[labelled], self.config)
+
+    def _check_test_data(self, tables: list[Table]) -> None:
+        if not (path := self.config.task.test_data):
+            return
+        for file in table_files(Path(path).expanduser()):
+            if any(file.samefile(table.path) for table in tables):
+                raise ConfigError(
+                    f"task.test-data = {path}: {file.name} is in task.data too, so the model "
+                    "would be tested on rows that it trained on; keep the two apart"
+                )
 
 
 def _schema_needed(reason: str) -> ConfigError:

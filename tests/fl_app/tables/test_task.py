@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from fl_app import Client
+from fl_app.census import take_census
 from fl_app.commands.schema import command as draft
 from fl_app.errors import ConfigError, UserError
 
@@ -83,6 +84,27 @@ def test_the_server_can_bring_its_own_test_rows(table_task, folder, schema):
     test = (folder / "c.csv").rename(folder.parent / "public.csv")
     task = table_task(folder, schema=schema, test_data=test)
     assert len(task.server_data()) == 50
+
+
+@pytest.mark.parametrize("data", [".", "c.csv"])
+def test_the_servers_test_rows_are_not_trained_on(table_task, folder, data):
+    with pytest.raises(ConfigError, match=r"c\.csv is in task\.data too"):
+        table_task(folder / data, test_data=folder / ".." / folder.name / "c.csv").load()
+
+
+@pytest.mark.parametrize("missing", ["", "N/A", "NaN", "null"])
+def test_a_missing_site_is_not_a_site(table_task, tmp_path, missing):
+    (tmp_path / "t.csv").write_text(f"region,dose,ill\nNA,1,no\nEU,2,yes\n{missing},3,no\n")
+    with pytest.raises(UserError, match=r"line 4.*every row needs its site"):
+        table_task(tmp_path / "t.csv", site="region").load()
+
+
+def test_the_raw_data_is_as_large_as_its_files_and_not_as_its_encoding(table_task, tmp_path):
+    rows = [f"{n % 2},{n % 50 + 10}a{n % 5}b\n" for n in range(1000)]  # 8 bytes, and 50 inputs.
+    (tmp_path / "t.csv").write_text("ill,code\n" + "".join(rows))
+    task = table_task(tmp_path / "t.csv", holdout=0)
+    task.load()
+    assert take_census(task).data_bytes == 8000
 
 
 def test_settings_that_contradict_the_files_are_refused(table_task, folder, schema):
