@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_model
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fl_app.config import updated
 from fl_app.errors import UserError, describe
-from fl_app.run_folder import read_run
+from fl_app.run_folder import MODEL, read_run
 from fl_app.tables.encoding import encode_inputs
 from fl_app.tables.reading import read_tables
 from fl_app.tables.schema import FILE_NAME
@@ -32,6 +32,12 @@ def predict(run: Path, file: Path, keep: Sequence[str] = ()) -> pl.DataFrame:
         raise UserError(f"{file}: this is a folder; give one table")
     (table,) = read_tables(file, task.schema.features)
     outputs, target = _outputs(model, encode_inputs([table], task.schema)), task.schema.target
+    given, needed = outputs.shape[1:].numel(), len(target.categories) or 1
+    if given != needed:
+        raise UserError(
+            f"{run}: its model gives {given} numbers for a row, and the label needs {needed}; "
+            "resize the last layer and train again"
+        )
     answer: dict[str, object] = {"row": np.arange(1, len(table) + 1)}
     if target.categories:
         answer["prediction"] = pl.Series(target.categories).gather(outputs.argmax(1).numpy())
@@ -69,7 +75,7 @@ def _trained(run: Path) -> tuple[TableTask, nn.Module]:
         )
     model = build_model(task)
     try:
-        load_model(model, run / "model.safetensors")
+        model.load_state_dict(load_file(run / MODEL))
     except (RuntimeError, SafetensorError) as error:
         raise UserError(
             f"{run}: model.safetensors does not fit the model and schema: {describe(error)}"

@@ -57,6 +57,23 @@ def test_an_own_model_need_not_count_its_inputs(train, predict, patients, tmp_pa
     assert (predict(patients[200:])["prediction"] == patients[200:]["ill"]).mean() > 0.9
 
 
+def test_tied_weights_are_loaded(train, predict, patients, tmp_path):
+    layers = "nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 2)"
+    (tmp_path / "net.py").write_text(
+        f"from torch import nn\ndef net():\n    tied = nn.Sequential({layers})\n"
+        "    tied[2].weight = tied[0].weight\n    return tied"
+    )
+    train(patients[:200].drop("cost"), "ill", f"{tmp_path}/net.py:net")
+    assert (predict(patients[200:])["prediction"] == patients[200:]["ill"]).mean() > 0.9
+
+
+def test_a_model_with_more_outputs_than_classes_is_named(train, predict, patients, tmp_path):
+    (tmp_path / "net.py").write_text("from torch import nn\nnet = lambda: nn.LazyLinear(10)")
+    train(patients.drop("cost"), "ill", f"{tmp_path}/net.py:net")
+    with pytest.raises(UserError, match="gives 10 numbers for a row, and the label needs 2"):
+        predict(patients)
+
+
 def test_text_that_a_spreadsheet_would_run_stays_text(train, predict, patients):
     train(patients.drop("cost").with_columns(pl.col("ill").replace("yes", "=1+1")), "ill")
     rows = pl.DataFrame({"dose": [90, 90], "ward": "west", "@who": ["@SUM(A1)", "-5"]})
