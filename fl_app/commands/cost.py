@@ -91,9 +91,10 @@ def _of_task(config: RunConfig, raw: int | None) -> tuple[Traffic, int | None]:
     from fl_app.tasks.catalogue import build_model, build_task, layout_of
 
     task = build_task(config)
-    if raw is None and not config.private:
+    model_needs_rows = config.task.name == "table" and not config.task.schema_file
+    if (raw is None or model_needs_rows) and not config.private:
         task.load()
-        raw = take_census(task).data_bytes
+        raw = raw or take_census(task).data_bytes
     layout = layout_of(build_model(task), config)
     clients = config.num_supernodes or len(task.clients())
     return plan_traffic(config, clients, layout.nbytes, layout.trained * layout.dtype.itemsize), raw

@@ -54,3 +54,11 @@ def test_half_a_description_is_refused():
         cost("--examples", "10")
     with pytest.raises(ConfigError, match="also give --clients"):
         cost("--parameters", "10")
+
+
+def test_a_table_needs_no_schema_when_the_data_is_described(tmp_path):
+    (tmp_path / "t.csv").write_text("dose,ill\n1,no\n5,yes\n")
+    settings = f"task.name=table task.data={tmp_path} task.label=ill task.model=logistic"
+    output = cost("-c", settings, "--examples", "1M", "--example-size", "1KB").output
+    assert "A transfer  24 bytes" in output  # Two classes, of two inputs and a bias.
+    assert "would take 1.0 GB" in output
