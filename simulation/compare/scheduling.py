@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fl_app.config import RunConfig
-from fl_app.errors import describe
+from fl_app.errors import UserError, describe
 from fl_app.run_folder import CONFIG
 from simulation.backend_config import client_resources
 
@@ -85,5 +85,14 @@ def _attempt(path: Path, config: RunConfig, backend: "Backend | str") -> str | N
         else:
             simulate(config, out=path, backend=backend, report=False)
     except (Exception, SystemExit) as error:
-        return describe(error)
+        return _without_data(error) if config.private else describe(error)
     return None
+
+
+def _without_data(error: BaseException) -> str:
+    """Why a private run failed. It goes into the report, so it must not quote an example."""
+    cause = error.__cause__ or error
+    if isinstance(cause, UserError | OSError):
+        return getattr(cause, "public", None) or describe(cause)
+    name = type(cause).__name__
+    return f"{name}, whose text may quote private data; run these settings alone to see it"

@@ -146,3 +146,14 @@ def test_on_ray_it_outlives_a_worker_and_gives_the_inline_bits():
     summaries = Path("grid/runs").glob("*-seed0-*/summary.json")
     losses = [json.loads(path.read_text())["loss"] for path in summaries]
     assert losses == [alone("strategy.name=median").loss] * 2
+
+
+def test_a_private_grid_keeps_a_bad_cell_out_of_its_files():
+    Path("t.csv").write_text("dose,ill\n1,no\nJane,yes\n")
+    columns = "dose.scale = 2\nill.categories = ['no', 'yes']"
+    Path("s.toml").write_text(f"format = 1\nlabel = 'ill'\n[columns]\n{columns}")
+    settings = "task.name=table task.data=t.csv task.schema=s.toml privacy.epsilon=4"
+    with pytest.raises(UserError, match="no run gave a result"):
+        compare(f"-c '{settings}' --vary privacy.mode=record --out grid")
+    assert "line 3, column 'dose': not a number" in table()[0]["remarks"]
+    assert not [path for path in Path("grid").glob("*.*") if b"Jane" in path.read_bytes()]
