@@ -9,7 +9,16 @@ from fl_app.report import charts
 from fl_app.report import comparison_tables as tables
 from fl_app.report.comparison import CellResult, Results
 from fl_app.report.page import Page, Section, Table
-from fl_app.report.wording import MEANINGS, counted, number, percent, short, spelled, spelling
+from fl_app.report.wording import (
+    MEANINGS,
+    counted,
+    model_name,
+    number,
+    percent,
+    short,
+    spelled,
+    spelling,
+)
 
 _PANELS = 12
 
@@ -45,11 +54,10 @@ def _lead(results: Results, shared: Settings) -> str:
         f"{counted(len(results.cells), 'cell')}, with {counted(results.plan.seeds, 'seed')} each."
     )
     clients = {summary.clients for cell in results.cells for summary in cell.summaries}
-    facts = [
-        f"{name} {short(spelling(shared[key]))}"
-        for key, name in (("task.name", "task"), ("task.model", "model"), ("strategy.name", "rule"))
-        if key in shared
-    ]
+    named = {"task.name": "task", "task.model": "model", "strategy.name": "rule"}
+    if not all(model_name(run.config.task.name, run.config.task.model) for run in runs):
+        del named["task.model"]
+    facts = [f"{named[key]} {short(spelling(shared[key]))}" for key in named if key in shared]
     if len(clients) == 1 and (count := clients.pop()):
         facts.append(counted(count, "client"))
     if (fraction := shared.get("fraction-train", 1)) != 1:

@@ -19,6 +19,7 @@ from fl_app.report.wording import (
     MISSING,
     bound,
     counted,
+    model_name,
     number,
     percent,
     short,
@@ -60,8 +61,10 @@ def _lead(config: RunConfig, summary: Summary | None, rounds: int) -> str:
     clients = counted(summary.clients, "client") if summary and summary.clients else "Clients"
     rule, attack = config.strategy.name, config.attack
     task = "their tables" if config.task.name == "table" else short(config.task.name)
+    name = model_name(config.task.name, config.task.model)
+    model = f"the model {name}" if name else "the task's own model"
     text = (
-        f"{clients} trained the model {short(config.task.model)} on {task} for "
+        f"{clients} trained {model} on {task} for "
         f"{counted(rounds, 'round')}. The server combined their updates with {short(rule)}"
     )
     meaning = MEANINGS["strategy.name"].get(rule)

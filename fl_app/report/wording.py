@@ -5,6 +5,7 @@ from decimal import ROUND_CEILING, Context
 from pathlib import PurePath
 
 from fl_app.config import Scalar
+from fl_app.config.schema import is_user_code
 
 MISSING = "–"
 
@@ -80,3 +81,8 @@ def spelling(value: Scalar) -> str:
 def short(name: str) -> str:
     """`task.py:Name` without its folders; a built-in name as it is."""
     return PurePath(name).name
+
+
+def model_name(task: str, model: str) -> str | None:
+    """What `task.model` names, or None where a user's task builds a model of its own."""
+    return None if is_user_code(task) and not is_user_code(model) else short(model)

@@ -69,3 +69,9 @@ def test_a_damaged_run_fails_alone_and_a_newer_format_is_refused(stored_comparis
     (folder / "comparison.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(UserError, match="format 2"):
         read_results(folder)
+
+
+@pytest.mark.parametrize(("task", "named"), [("digits", True), ("task.py:Mine", False)])
+def test_a_built_in_model_is_named_only_where_it_was_trained(stored_comparison, task, named):
+    results = read_results(stored_comparison({"a": [{"accuracy": 0.5}]}, {"task.name": task}))
+    assert ("model mlp" in comparison_page.page(results).lead) == named

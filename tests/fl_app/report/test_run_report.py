@@ -112,3 +112,8 @@ def test_the_command_refuses_a_folder_that_holds_no_run(tmp_path):
     assert done.returncode == 1
     assert "not a run folder" in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_task_with_its_own_model_is_not_said_to_train_ours(stored_run):
+    words, _ = read(write_report(stored_run([{}], {}, {"task.name": "/mine/task.py:Mine"})))
+    assert "trained the task's own model on task.py:Mine" in words
