@@ -7,7 +7,6 @@ themselves go through a Unix socket: a Ray call costs more than training a small
 import contextlib
 import gc
 import io
-import math
 import os
 import pickle
 import socket
@@ -18,12 +17,12 @@ from typing import Any, cast
 
 from flwr.clientapp import ClientApp
 
-from fl_app.errors import ConfigError, UserError
+from fl_app.errors import UserError
 from simulation.flower_private import ErrorCode, act_as
 from simulation.foreign.parcels import Parcel
 from simulation.foreign.project import Project, load_app, put_first
 from simulation.foreign.worker import Answer, error_reply, handle
-from simulation.ray_session import ray, ray_session, restore_home
+from simulation.ray_session import capacity, ray, ray_session, restore_home
 
 Request = tuple[bytes, list[bytes | None], Parcel]
 """A message, with None for an array that is the same as in the message before, and a context."""
@@ -133,24 +132,12 @@ def ray_workers(
     """As many workers as fit, each with `resources`. They load the app while the caller goes on."""
     cpus, gpus, cwd = resources.get("num_cpus", 1), resources.get("num_gpus", 0), Path.cwd()
     with ray_session(init_args):
-        machines = [machine["Resources"] for machine in ray.nodes() if machine["Alive"]]
-        needs = {kind: need for kind, need in (("CPU", cpus), ("GPU", gpus)) if need}
-        count = sum(
-            min(math.floor(machine.get(kind, 0) / need + 1e-9) for kind, need in needs.items())
-            for machine in machines
-        )
-        if not count:
-            total = ray.cluster_resources()
-            raise ConfigError(
-                f"client_resources asks for {cpus:g} CPUs and {gpus:g} GPUs a client, and Ray has "
-                f"{total.get('CPU', 0):g} and {total.get('GPU', 0):g}; ask for less"
-            )
+        count = min(capacity(cpus, gpus), nodes)
         actor = ray.remote(num_cpus=cpus, num_gpus=gpus, max_restarts=-1)(ClientActor)
         arguments = project.folder, project.client_app, cwd, run_id, max(1, int(cpus))
-        local = len(machines) == 1 and init_args.get("address", "local") == "local"
-        workers = [
-            RayWorker(actor.remote(*arguments), local=local) for _ in range(min(count, nodes))
-        ]
+        machines = sum(machine["Alive"] for machine in ray.nodes())
+        local = machines == 1 and init_args.get("address") in (None, "local")
+        workers = [RayWorker(actor.remote(*arguments), local=local) for _ in range(count)]
         try:
             yield workers
         finally:
