@@ -27,7 +27,7 @@ def command(
     resume: Annotated[Path | None, typer.Option(help=_RESUME)] = None,
 ) -> None:
     """Run every combination of some settings, and give one table, CSV file and report."""
-    from fl_app.report.comparison import read_plan
+    from fl_app.report.comparison_plan import read_plan
     from fl_app.run_folder import new_folder
     from simulation.compare.plan import make_plan, parse_axis
     from simulation.compare.runner import run_grid

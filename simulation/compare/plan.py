@@ -11,7 +11,7 @@ from fl_app.config import RunConfig, Settings, anchored, load_config, read_setti
 from fl_app.config.loading import fields, unknown_key
 from fl_app.config.sources import PATH_KEYS, parse_value
 from fl_app.errors import ConfigError
-from fl_app.report.comparison import Axis, Cell, Plan, Variant
+from fl_app.report.comparison_plan import Axis, Cell, Plan, Variant
 
 MAX_RUNS = 10_000
 

@@ -8,7 +8,8 @@ from typing import Any
 from fl_app.config import RunConfig
 from fl_app.errors import UserError
 from fl_app.report import comparison_tables, write_report
-from fl_app.report.comparison import PLAN, Plan, Results, ended, read_plan, read_results
+from fl_app.report.comparison import Results, ended, read_results
+from fl_app.report.comparison_plan import PLAN, Plan, read_plan
 from fl_app.run_folder import held, read_run
 from fl_app.storage import PARTIAL, write_whole
 from simulation.compare.scheduling import outcomes

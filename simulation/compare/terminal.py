@@ -13,7 +13,8 @@ from rich.table import Table
 
 from fl_app.console import console, say
 from fl_app.report import REPORT, comparison_tables
-from fl_app.report.comparison import Plan, Results
+from fl_app.report.comparison import Results
+from fl_app.report.comparison_plan import Plan
 from fl_app.report.wording import counted
 from strategies.reasons import printable
 

@@ -4,7 +4,7 @@ import pytest
 
 from fl_app.config import load_config, to_toml
 from fl_app.records import RoundRecord, Summary
-from fl_app.report.comparison import Axis, Cell, Plan, Variant
+from fl_app.report.comparison_plan import Axis, Cell, Plan, Variant
 
 
 @pytest.fixture
