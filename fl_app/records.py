@@ -105,7 +105,7 @@ class Summary(Measured):
 
     status: Status
     error: str | None = None
-    """Why the run failed."""
+    """Why the run failed. A private run tells that in the terminal only."""
     rounds: int
     """Rounds that were finished, skipped ones included."""
     skipped_rounds: int = 0

@@ -94,7 +94,9 @@ class Run:
             return
         failed = isinstance(error, Exception)
         with suppress(OSError):  # On a full disk, the first error is the one to tell.
-            self._close("failed" if failed else "interrupted", describe(error) if failed else None)
+            # An error's text may quote a client's data.
+            cause = describe(error) if failed and not self.config.private else None
+            self._close("failed" if failed else "interrupted", cause)
 
     def _admission(self, federation: Federation) -> Admission:
         config = self.config

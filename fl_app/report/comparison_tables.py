@@ -11,6 +11,7 @@ from rich.filesize import decimal
 from fl_app.report.comparison import CellResult, Results, Spread
 from fl_app.report.page import Shade, Shaded, Table
 from fl_app.report.wording import MISSING, bound, counted
+from fl_app.spreadsheet import inert
 from strategies.reasons import printable
 
 CSV = "results.csv"
@@ -139,9 +140,7 @@ def to_csv(results: Results) -> str:
 
 
 def _inert(text: str) -> str:
-    """Text that a spreadsheet will not take for a formula."""
-    text = printable(text, None)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return inert(printable(text, None))
 
 
 def _metrics(results: Results) -> list[str]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fl_app.config import updated
 from fl_app.errors import UserError, describe
 from fl_app.run_folder import MODEL, read_run
+from fl_app.spreadsheet import inert
 from fl_app.tables.encoding import encode_inputs
 from fl_app.tables.reading import read_tables
 from fl_app.tables.schema import FILE_NAME
@@ -55,14 +56,10 @@ def predict(run: Path, file: Path, keep: Sequence[str] = ()) -> pl.DataFrame:
 
 def as_text(frame: pl.DataFrame) -> pl.DataFrame:
     """The frame with a `'` before each text that a spreadsheet would run as a formula."""
-
-    def guarded(text: pl.Expr) -> pl.Expr:
-        formula = text.str.contains(r"^[=+\-@]") & text.cast(pl.Float64, strict=False).is_null()
-        return pl.when(formula).then("'" + text).otherwise(text).name.keep()
-
-    names = pl.DataFrame({"name": frame.columns}).select(guarded(pl.col("name"))).to_series()
-    frame = frame.with_columns(guarded(pl.col(pl.String)))
-    return frame.rename(dict(zip(frame.columns, names, strict=True)))
+    for name in frame.select(pl.col(pl.String)).columns:
+        texts = frame[name].drop_nulls().unique().to_list()
+        frame = frame.with_columns(frame[name].replace(texts, list(map(inert, texts))))
+    return frame.rename(inert)
 
 
 def _trained(run: Path) -> tuple[TableTask, nn.Module]:

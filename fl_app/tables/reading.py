@@ -27,6 +27,7 @@ MAX_COLUMNS = 50_000
 _TABLES = (".csv", ".tsv", ".parquet")
 _WORKBOOKS = (".xlsx", ".xls", ".ods")
 _SEPARATORS = ",;\t|"
+_ARCHIVES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _HEADER_WITHIN = 50
 _CELLS_AT_ONCE = 1 << 18
 _TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)
@@ -40,6 +41,7 @@ def table_files(path: Path) -> list[Path]:
         # A workbook that was never exported would be a site that silently takes no part.
         stems = {file.stem for file in files}
         files += [f for f in visible if f.suffix.lower() in _WORKBOOKS and f.stem not in stems]
+        files += [f for f in visible if _packed(f) and Path(f.stem).stem not in stems]
         if not files:
             raise TableError(f"{path}: this folder has no .csv, .tsv or .parquet file")
     else:
@@ -49,6 +51,8 @@ def table_files(path: Path) -> list[Path]:
             raise TableError(f"{file}: there is no such file")
         if file.suffix.lower() in _WORKBOOKS:
             raise TableError(f"{file}: a workbook cannot be read; save it as CSV UTF-8")
+        if _packed(file):
+            raise TableError(f"{file}: a compressed table cannot be read; unpack it")
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
         raise TableError(
             f"{path}: {size:,} bytes is past the limit of {MAX_BYTES >> 30} GiB for tables; "
@@ -156,6 +160,10 @@ def _check_last_row(table: Table) -> None:
             same = (table.texts == text).to_numpy()[table.column(name)]
             if same.sum() == 1:
                 table.refuse(name, same, "this is a row of totals, not an example; delete it")
+
+
+def _packed(file: Path) -> bool:
+    return file.suffix.lower() in _ARCHIVES and Path(file.stem).suffix.lower() in _TABLES
 
 
 def _read_parquet(path: Path) -> Table:

@@ -146,7 +146,9 @@ def test_the_charge_is_on_disk_before_any_client_trains(run, scalar, tmp_path):
     for options in ({"out": tmp_path / "run"}, {"resume": tmp_path / "run"}):
         with pytest.raises(UserError, match="did not end"):
             run(*([scalar("OwnStep", [14]), settings] if "out" in options else []), **options)
-        spent.append(json.loads((tmp_path / "run" / "summary.json").read_text())["epsilon"])
+        summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+        assert (summary["status"], summary["error"]) == ("failed", None)
+        spent.append(summary["epsilon"])
     assert spent == pytest.approx([opacus_epsilon(5, 1, n) for n in (1, 2)], abs=0.02)
 
 

@@ -117,9 +117,10 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         read_tables(tmp_path, ["ill"])
 
 
-def test_a_workbook_among_the_sites_is_not_passed_over(folder):
-    (folder / "d.xlsx").touch()
-    with pytest.raises(TableError, match=r"d\.xlsx.*save it as CSV"):
+@pytest.mark.parametrize(("name", "advice"), [("d.xlsx", "save it as CSV"), ("d.csv.gz", "unpack")])
+def test_an_unreadable_table_among_the_sites_is_not_passed_over(folder, name, advice):
+    (folder / name).touch()
+    with pytest.raises(TableError, match=f"{name}.*{advice}"):
         read_tables(folder, ["ill"])
 
 
