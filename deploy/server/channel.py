@@ -9,6 +9,7 @@ from flwr.app import Message
 from deploy import flower_internals as flower
 from deploy import objects
 from fl_app.messaging.link import Lost, Node
+from fl_app.messaging.protocol import arrays_of
 
 _SPARE_BYTES = 1 << 20
 
@@ -34,7 +35,7 @@ class ChannelLink:
         tree, parts = objects.take_apart(message)
         for name in self._call("offer", tree):
             (self._spool / name).write_bytes(parts[name].deflate())
-        arrays = sum(record.count_bytes() for record in message.content.array_records.values())
+        arrays = sum(record.count_bytes() for record in arrays_of(message).values())
         # Twice the model, so that a reply in the wrong precision is refused for that reason.
         self._allowances[tree.object_id] = allowance = 2 * arrays + _SPARE_BYTES
         header = flower.message_to_proto(flower.remove_content_from_message(message))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from flwr.app import ConfigRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord, Message
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fl_app.messaging.refusal import Refusal
@@ -16,6 +16,16 @@ WEIGHTS, CONTROL, METRICS = "arrays", "control", "metrics"
 Fingerprints = dict[str, tuple[float, float]]
 _Examples = Annotated[int, Field(ge=0, le=MOST_EXAMPLES)]
 _Name = Annotated[str, Field(pattern=r"^[^\p{C}]{1,200}$")]
+
+
+def arrays_of(message: Message) -> dict[str, ArrayRecord]:
+    """A message's array records.
+
+    Flower's `array_records` and `config_records` are reference cycles, which keep the whole message
+    in memory until the garbage collector next runs.
+    """
+    records = message.content.items()
+    return {name: record for name, record in records if isinstance(record, ArrayRecord)}
 
 
 class Note(BaseModel):
@@ -33,9 +43,11 @@ class Note(BaseModel):
     @classmethod
     def of(cls, message: Message) -> Self:
         """The note in a peer's message."""
+        record = message.content.get(cls.KEY)
+        text = record.get("json") if isinstance(record, ConfigRecord) else ""
         try:
-            return cls.model_validate_json(str(message.content.config_records[cls.KEY]["json"]))
-        except (KeyError, ValidationError):
+            return cls.model_validate_json(str(text))
+        except ValidationError:
             raise Refusal(
                 f"no valid {cls.__name__.lower()} in the message; do both sides run the same "
                 "release of fl-app?"

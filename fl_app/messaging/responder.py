@@ -97,7 +97,7 @@ class Responder:
         return Greeting(name=client.name, examples=examples if public else None)
 
     def _train(self, client: Client, request: Request, message: Message) -> RecordDict:
-        weights, arrays = self._weights(message), message.content.array_records
+        weights, arrays = self._weights(message), protocol.arrays_of(message)
         control = decode(arrays[protocol.CONTROL])["c"] if protocol.CONTROL in arrays else None
         noise = self._noise(client, request)
         counted = {} if request.counted is None else {client.name: request.counted}
@@ -141,7 +141,7 @@ class Responder:
         return Evaluation()
 
     def _weights(self, message: Message) -> Weights:
-        weights = decode(message.content.array_records[protocol.WEIGHTS])
+        weights = decode(protocol.arrays_of(message)[protocol.WEIGHTS])
         ours = {
             entry.name: (entry.shape, entry.dtype) for entry in self._participant.layout.entries
         }

@@ -3,6 +3,9 @@
 The Fleet handlers and the link state are exercised by the tests that run a real server.
 """
 
+import gc
+import weakref
+
 import flwr
 import numpy as np
 import pytest
@@ -44,6 +47,19 @@ def test_our_objects_are_flowers_own(message):
     theirs = inflate_object_from_contents(tree.object_id, dict(contents))
     assert ours.content["arrays"] == theirs.content["arrays"] == message.content["arrays"]
     assert ours.metadata.message_id == tree.object_id
+
+
+def test_a_message_is_freed_without_the_garbage_collector(message):
+    tree, contents = contents_of(message)
+    gc.disable()
+    try:
+        received = objects.assemble(tree.object_id, contents.__getitem__)
+        array = weakref.ref(received.content["arrays"]["zeros"])
+        objects.take_apart(received)
+        del received
+        assert array() is None
+    finally:
+        gc.enable()
 
 
 def test_a_small_upload_cannot_unfold_past_its_allowance(message):
