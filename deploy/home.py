@@ -1,7 +1,6 @@
 """The operator's folder: keys, the list of devices, and runs."""
 
 import hashlib
-import re
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -13,11 +12,9 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from deploy import certificates
 from deploy.address import Address
 from deploy.certificates import Authority
-from deploy.kit import Kit
+from deploy.kit import DEVICE_NAME, Kit
 from deploy.storage import Stored, write_private
 from fl_app.errors import UserError
-
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
 class Settings(Stored):
@@ -63,7 +60,7 @@ class Home:
     @classmethod
     def create(cls, path: Path, server: Address, aliases: Sequence[str] = ()) -> Self:
         """Make the keys of a new deployment, in a folder that is empty or does not exist."""
-        home = cls(path)
+        home, hosts = cls(path), _hosts(server, [*aliases, "localhost", "127.0.0.1"])
         if home.path.exists() and any(home.path.iterdir()):
             raise UserError(
                 f"{path} is not empty, and new keys would lock its devices out; choose another "
@@ -80,7 +77,7 @@ class Home:
         )
         signing = ed25519.Ed25519PrivateKey.generate()
         write_private(home._signing_key, certificates.private_pem(signing))
-        home._certify(authority, server, [*aliases, "localhost", "127.0.0.1"])
+        home._certify(authority, server, hosts)
         return home
 
     @classmethod
@@ -106,8 +103,9 @@ class Home:
         authority = Authority.load(
             self._authority_key.read_bytes(), self.authority_certificate.read_bytes()
         )
-        hosts = [*aliases, *Settings.read(self._settings).hosts]
-        self._certify(authority, server or self.server, hosts)
+        server = server or self.server
+        hosts = _hosts(server, [*aliases, *Settings.read(self._settings).hosts])
+        self._certify(authority, server, hosts)
 
     def certificate_expiry(self) -> datetime:
         """When the server's certificate runs out."""
@@ -123,7 +121,7 @@ class Home:
 
     def enroll(self, name: str, kit: Path, partition: int | None = None) -> None:
         """Register a new device and write its kit. Its private key is kept nowhere else."""
-        if not _NAME.fullmatch(name):
+        if not DEVICE_NAME.fullmatch(name):
             raise UserError(
                 f"{name!r} cannot name a device: use up to 63 letters, digits, '.', '_' and '-'"
             )
@@ -154,7 +152,15 @@ class Home:
         # A name can be enrolled again, and its old key must stay known as revoked.
         device.write(self.devices / f"{device.name}.{device.node_id:x}.json")
 
-    def _certify(self, authority: Authority, server: Address, aliases: Sequence[str]) -> None:
-        hosts = tuple(dict.fromkeys([server.host, *(Address.parse(a).host for a in aliases)]))
+    def _certify(self, authority: Authority, server: Address, hosts: tuple[str, ...]) -> None:
         write_private(self.server_pem, authority.issue(hosts))
         Settings(server=str(server), hosts=hosts).write(self._settings)
+
+
+def _hosts(server: Address, aliases: Sequence[str]) -> tuple[str, ...]:
+    if server.host in ("0.0.0.0", "::"):
+        raise UserError(
+            f"no device can call {server.host}; give the name or address by which devices reach "
+            "the server, which then listens on every interface"
+        )
+    return tuple(dict.fromkeys([server.host, *(Address.parse(alias).host for alias in aliases)]))

@@ -1,6 +1,7 @@
 """The one file that a device needs, and the folder where the device keeps its own records."""
 
 import io
+import re
 import secrets
 import zipfile
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from deploy.address import Address
 from deploy.storage import Stored, write_private
 from fl_app.errors import UserError
 
+DEVICE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 _MAX_MEMBER = 1 << 16
 
 
@@ -70,6 +72,9 @@ class Kit:
                     return archive.open(name).read(_MAX_MEMBER)
 
                 label = _Label.parse(member("kit.json"), path)
+                # It goes into a unit file, which the device's owner installs as root.
+                if not DEVICE_NAME.fullmatch(label.name):
+                    raise ValueError(label.name)
                 key = serialization.load_ssh_private_key(member("node.key"), None)
                 operator = serialization.load_pem_public_key(member("operator.pub"))
                 return cls(

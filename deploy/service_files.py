@@ -53,14 +53,16 @@ ENTRYPOINT ["fl-deploy"]
 def for_server(home: Home, runs: Path) -> dict[str, str]:
     """The server's files, by name. Run folders may lie below `runs`."""
     arguments = ["server", "--home", str(home.path)]
-    unit = _unit("fl-deploy server", arguments, f"InaccessiblePaths=-{_word(home.operator)}")
-    port = home.server.port
+    port, extra = home.server.port, f"InaccessiblePaths=-{_word(home.operator)}"
+    if port < 1024:
+        extra += "\nAmbientCapabilities=CAP_NET_BIND_SERVICE"
+    unit = _unit("fl-deploy server", arguments, extra)
     runs.mkdir(exist_ok=True)
     # Paths are the same inside and out, so `fl-deploy submit` works from the host.
     service = _service([*arguments, "--listen", f"0.0.0.0:{port}"], [home.path, runs], [])
     interface = "127.0.0.1:" if home.server.is_loopback else ""
     service |= {"ports": [f"{interface}{port}:{port}"], "tmpfs": [_literal(home.operator)]}
-    return {"fl-deploy-server.service": unit, **_compose("server", service)}
+    return {"fl-deploy-server.service": unit, **_compose("server", "server", service)}
 
 
 def for_device(kit: Path, data: Path | None, state: DeviceState) -> dict[str, str]:
@@ -73,9 +75,11 @@ def for_device(kit: Path, data: Path | None, state: DeviceState) -> dict[str, st
         arguments += ["--data", str(data.absolute())]
         read_only.append(data.absolute())
     guard = "ReadOnlyPaths=" + " ".join(map(_word, read_only))
+    # Compose would replace another device's container that had the same project's name.
+    project = "device-" + name.lower().replace(".", "_")
     return {
         f"fl-deploy-{name}.service": _unit(f"fl-deploy device {name}", arguments, guard),
-        **_compose("device", _service(arguments, [state.path], read_only)),
+        **_compose(project, "device", _service(arguments, [state.path], read_only)),
     }
 
 
@@ -131,10 +135,10 @@ def _service(
     }
 
 
-def _compose(name: str, service: dict[str, object]) -> dict[str, str]:
-    project = {"name": f"fl-deploy-{name}", "services": {name: service}}
+def _compose(project: str, name: str, service: dict[str, object]) -> dict[str, str]:
+    content = {"name": f"fl-deploy-{project}", "services": {name: service}}
     return {
-        "compose.yaml": yaml.safe_dump(project, sort_keys=False),
+        "compose.yaml": yaml.safe_dump(content, sort_keys=False),
         "Dockerfile": _DOCKERFILE,
         ".dockerignore": "*\n!*.whl\n",
     }

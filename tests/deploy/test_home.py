@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -40,6 +41,23 @@ def test_a_second_init_leaves_the_keys_alone(home):
     with pytest.raises(UserError, match="not empty"):
         Home.create(home.path, home.server)
     assert home.server_pem.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("server", "alias", "complaint"),
+    [("a.example", "https://b", "not an address"), ("0.0.0.0", "b", "no device can call")],
+)
+def test_a_mistyped_init_leaves_nothing_in_the_way_of_the_next(tmp_path, server, alias, complaint):
+    with pytest.raises(UserError, match=complaint):
+        Home.create(tmp_path / "home", Address.parse(server), [alias])
+    assert not (tmp_path / "home").exists()
+
+
+@pytest.mark.parametrize("name", ["a\n[Service]\nExecStartPre=+/bin/true", "../a", "a\n"])
+def test_a_kit_cannot_bring_a_name_that_enroll_would_refuse(tmp_path, name):
+    dataclasses.replace(Kit.read(STORED / "clinic.kit"), name=name).write(tmp_path / "a.kit")
+    with pytest.raises(UserError, match="not a device kit"):
+        Kit.read(tmp_path / "a.kit")
 
 
 def test_a_renewal_keeps_the_old_names_and_the_authority(home):

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 
 import pytest
+import yaml
 
 from deploy import service_files
 from deploy.address import Address
@@ -50,3 +51,19 @@ def test_an_edited_file_is_not_overwritten(tmp_path):
     with pytest.raises(UserError, match="already exists"):
         service_files.write({"Dockerfile": "ours"}, tmp_path)
     assert (tmp_path / "Dockerfile").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("port", "granted"), [(443, True), (9092, False)])
+def test_the_unit_may_bind_a_low_port_only_where_it_must(tmp_path, port, granted):
+    home = Home.create(tmp_path / "home", Address("fl.example", port))
+    unit = service_files.for_server(home, tmp_path / "runs")["fl-deploy-server.service"]
+    assert ("AmbientCapabilities=CAP_NET_BIND_SERVICE" in unit.splitlines()) == granted
+
+
+def test_two_devices_on_one_host_are_two_compose_projects(tmp_path):
+    home, projects = Home.create(tmp_path / "home", Address.parse("fl.example")), []
+    for name in ("Ward.1", "ward-2"):
+        home.enroll(name, kit := tmp_path / f"{name}.kit")
+        files = service_files.for_device(kit, None, DeviceState.of(kit))
+        projects.append(yaml.safe_load(files["compose.yaml"])["name"])
+    assert projects == ["fl-deploy-device-ward_1", "fl-deploy-device-ward-2"]
