@@ -25,6 +25,9 @@ def follow(home: Home, job: Job, patience: float | None = None) -> None:
         UserError: unless the run finished and learned something.
     """
     config = job.config()
+    if config.privacy.mode == "central" and not job.outcome():
+        wait = f"each round waits up to {config.round_timeout:g} s for replies"
+        print(f"{wait}; under central privacy those waits are not shown", file=sys.stderr)
     outcome = _watch(home, job, config.wait_timeout if patience is None else patience)
     summary = read_run(job.out).summary
     if summary and summary.rounds:

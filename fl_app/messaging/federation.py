@@ -59,9 +59,11 @@ class MessageFederation:
 
     def roster(self) -> Sequence[str]:
         config, expected = self._config, self._expected()
+        # Kits that are made during a run may be weeks from their devices.
+        counted = min(expected, config.num_supernodes or expected)
         # With fewer than the rule needs, every round would be skipped while a device restarts.
-        share = max(self.quorum * expected, (self._least_voters - 0.5) / config.fraction_train)
-        needed = 1 if self._central else max(1, min(expected, math.ceil(share - 1e-9)))
+        share = max(self.quorum * counted, (self._least_voters - 0.5) / config.fraction_train)
+        needed = 1 if self._central else max(1, min(counted, math.ceil(share - 1e-9)))
         self._members = self._roll.gather(expected, needed, config.wait_timeout)
         return [member.name for member in self._members]
 
@@ -155,14 +157,15 @@ class MessageFederation:
             if left == 0:
                 self._link.withdraw(ticket)
                 return Lost(f"none within round-timeout = {timeout:g} s")
-            whose = "replies" if self._central else f"the reply of {member.node}"
-            self._watcher.waiting(f"waiting up to {timeout:g} s for {whose}")
+            text = f"waiting up to {timeout:g} s for the reply of {member.node}"
+            # Under central privacy, a wait would tell that a slow device was sampled.
+            self._watcher.waiting("" if self._central else text)
 
     def _read(self, name: str, reply: Message | Lost, base: Weights) -> Updates | Rejection:
         if isinstance(reply, Lost):
             return Rejection(name, f"{NO_REPLY}: {reply.cause}")
         if self._config.privacy.mode == "local" and reply.has_content():
-            arrays = reply.content.array_records
+            arrays = protocol.arrays_of(reply)
             reply.content = RecordDict({**arrays, protocol.METRICS: MetricRecord({COUNT_KEY: 1})})
         return read_reply(name, reply, self._layout, base)
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -55,6 +56,8 @@ class Roll:
         self._members: dict[Node, Member] = {}
         self._greeted: dict[Node, str] = {}
         self._refused: dict[Node, _Refused] = {}
+        self._cut_short: Counter[int] = Counter()
+        """By node id, the hellos that ended in a restart, as when its data exceeds its memory."""
         self._first = True
 
     def gather(self, expected: int, needed: int, timeout: float) -> list[Member]:
@@ -68,7 +71,9 @@ class Roll:
             self._update()
             ready, waited = len(self._members), time.monotonic() - started
             unwilling = sum(refused.times > 1 for refused in self._refused.values())
-            loading = any(node not in self._refused for node in self._greeted)
+            loading = any(
+                node not in self._refused and self._cut_short[node.id] < 2 for node in self._greeted
+            )
             patience = min(timeout, math.inf if loading else GRACE_SECONDS) if self._first else 0
             if ready >= needed and (ready + unwilling >= expected or waited >= patience):
                 self._first = False
@@ -90,7 +95,7 @@ class Roll:
     def _update(self) -> None:
         online, now = set(self._link.nodes()), time.monotonic()
         for node in self._greeted.keys() - online:
-            self._link.withdraw(self._greeted.pop(node))
+            self._part_with(node, self._greeted.pop(node))
         self._members = {node: m for node, m in self._members.items() if node in online}
         self._refused = {node: r for node, r in self._refused.items() if node in online}
         prompt = now
@@ -110,6 +115,14 @@ class Roll:
                 self._refused.pop(node, None)
             except Refusal as refusal:
                 self._note(node, printable(str(refusal)))
+
+    def _part_with(self, node: Node, ticket: str) -> None:
+        """End the hello of a node that has gone. It may have said why."""
+        self._cut_short[node.id] += 1
+        if (reply := self._link.receive(ticket, 0)) is None:
+            self._link.withdraw(ticket)
+        elif not isinstance(reply, Lost) and reply.has_error():
+            self._note(node, printable(reply.error.reason or "no reason was given"))
 
     def _member(self, node: Node, reply: Message | Lost) -> Member:
         if isinstance(reply, Lost):

@@ -1,6 +1,9 @@
 """The round loop and the real ClientApp, joined by a Grid that a test can disturb."""
 
+import gc
 import itertools
+import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,7 @@ from fl_app.config import load_config, read_settings, to_settings
 from fl_app.errors import UserError
 from fl_app.messaging import protocol, roll
 from fl_app.messaging.federation import MessageFederation
-from fl_app.messaging.link import GridLink
+from fl_app.messaging.link import GridLink, Node
 from fl_app.rounds import run_rounds
 from fl_app.run_folder import RunFolder, read_run
 from fl_app.tasks.catalogue import build_task
@@ -77,12 +80,13 @@ def train(tmp_path, monkeypatch):
         train.grid, train.notes = LoopGrid(config, disturb, online), Notes()
         link, task = GridLink(train.grid), build_task(config)
         link.capacity = capacity or link.capacity
-        federation = MessageFederation(task, link, f"{number}", lambda: 3, train.notes)
+        federation = MessageFederation(task, link, f"{number}", lambda: train.enrolled, train.notes)
         with RunFolder.create(tmp_path / f"run-{number}", config) as folder:
             run_rounds(task, federation, folder, report=False)
         train.model = load_file(folder.path / "model.safetensors")
         return read_run(folder.path)
 
+    train.enrolled = 3
     return train
 
 
@@ -113,6 +117,24 @@ def test_waves_bound_the_waiting_replies_and_change_no_bit(train):
     train(capacity=1)
     assert train.grid.most_waiting == 1
     assert same(train.model, whole)
+
+
+@pytest.mark.parametrize("settings", ["", "privacy.mode=local privacy.noise-multiplier=1"])
+def test_a_reply_that_was_added_up_is_freed_without_the_garbage_collector(train, settings):
+    sent, held = [], []
+
+    def watch(index, request, reply):
+        if request.metadata.message_type == protocol.TRAIN:
+            held.append(sum(arrays() is not None for arrays in sent))
+            sent.append(weakref.ref(reply.content[protocol.WEIGHTS]))
+        return reply
+
+    gc.disable()
+    try:
+        train(settings, watch, capacity=1)
+    finally:
+        gc.enable()
+    assert held == [0] * 9
 
 
 def test_a_late_reply_counts_toward_no_round(train):
@@ -165,7 +187,7 @@ def test_under_central_privacy_silence_skips_nothing_and_names_nobody(train):
         lambda _, request, reply: None if request.metadata.message_type == "train" else reply,
     )
     assert (run.summary.rounds, run.summary.skipped_rounds) == (3, 0)
-    assert set(train.notes.lines) == {"waiting up to 0.05 s for replies"}
+    assert train.notes.lines == []
 
 
 def test_a_run_starts_without_an_absent_node_and_takes_it_in_later(train):
@@ -177,6 +199,43 @@ def test_a_run_starts_without_an_absent_node_and_takes_it_in_later(train):
         return reply
 
     assert [record.voters for record in train("", arrive, online).records] == [2, 2, 3]
+
+
+def test_kits_that_are_made_during_a_run_do_not_stall_it(train):
+    def enroll(index, request, reply):
+        if in_round(1, request):
+            train.enrolled = 10
+        return reply
+
+    assert [record.voters for record in train("wait-timeout=0.2", enroll).records] == [3, 3, 3]
+
+
+def test_a_node_that_dies_at_each_hello_says_why_and_holds_up_no_run(train, monkeypatch):
+    starts = []
+
+    def die(index, request, reply):
+        if index != 2:
+            return reply
+        starts.append(time.monotonic())
+        return Message(Error(2, "out of memory"), reply_to=request)
+
+    def nodes(_):
+        train.looks += 1
+        return [Node(100), Node(99), Node(98, start=len(starts))]
+
+    def receive(link, ticket, wait, receive=GridLink.receive):
+        # As on a real link, the restart is seen before the reply.
+        reply = link.grid.waiting.get(ticket)
+        if reply and reply.has_error() and seen.setdefault(ticket, train.looks) == train.looks:
+            return None
+        return receive(link, ticket, wait)
+
+    train.looks, seen = 0, {}
+    monkeypatch.setattr(GridLink, "nodes", nodes)
+    monkeypatch.setattr(GridLink, "receive", receive)
+    assert train("num-server-rounds=1 wait-timeout=20", die).records[0].voters == 2
+    assert starts[-1] - starts[0] < 10
+    assert "node-98: cannot join: out of memory" in train.notes.lines
 
 
 @pytest.mark.parametrize(
