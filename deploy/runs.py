@@ -44,7 +44,9 @@ def stop(home: Home) -> Job:
 def resume(home: Home, wanted: str | None) -> Job:
     """Have the server carry a run on from its last finished round, unless it already does."""
     job = Job.find(home, wanted)
-    if job.outcome():
+    # A complete run is only shown again: its devices may be gone, and it would then fail.
+    outcome, at_the_end = job.outcome(), job.progress().round == job.config().num_server_rounds
+    if outcome and not (outcome.state == "finished" and at_the_end):
         _require_free_server(home)
         job.reopen()
     return job

@@ -58,7 +58,10 @@ def run(home: Home, job: Job, channel: Connection) -> None:
     link = ChannelLink(channel, home.spool)
     federation = MessageFederation(task, link, bundle.signed.order.run, link.expected, reporter)
     with RunFolder.resume(job.out) as folder:
-        require_learning(run_rounds(task, federation, folder, reporter.finished))
+        summary = run_rounds(task, federation, folder, reporter.finished)
+    # An earlier ServerApp may have died between the last checkpoint and its report.
+    job.report(job.progress().model_copy(update={"round": summary.rounds}))
+    require_learning(summary)
 
 
 def main() -> None:
