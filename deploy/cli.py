@@ -186,6 +186,7 @@ def policy(
     from deploy.device.ledger import Ledger
     from deploy.device.policy import Policy
     from deploy.kit import DeviceState, Kit
+    from deploy.storage import is_held
 
     Kit.read(kit)
     folder = DeviceState.of(kit, state)
@@ -198,7 +199,8 @@ def policy(
         delta=delta,
     )
     rules.write(folder.policy)
-    print(*rules.describe(), sep="\n")
+    running = "a running device obeys them" if is_held(folder.lock) else "no device is using it now"
+    print(f"the rules in {folder.path} ({running}):", *rules.describe(), sep="\n")
     print(f"spent so far: ε = {Ledger.read_or_default(folder.ledger).epsilon(rules.delta):.4g}")
 
 

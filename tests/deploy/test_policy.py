@@ -1,8 +1,13 @@
+from pathlib import Path
+
 import dp_accounting
 import pytest
 
+from deploy import cli
 from deploy.device.ledger import Ledger, Spend, charge
 from deploy.device.policy import Policy
+from deploy.kit import DeviceState
+from deploy.storage import exclusive
 from fl_app.config import load_config
 from fl_app.errors import UserError
 from fl_app.messaging.refusal import Refusal
@@ -91,3 +96,11 @@ def test_a_damaged_ledger_stops_the_round_and_is_kept(tmp_path):
     with pytest.raises(UserError, match="damaged"):
         rounds_allowed(path, "a", Policy())
     assert path.read_text() == '{"spends": ['
+
+
+def test_an_owner_sees_when_the_rules_went_to_a_folder_that_no_device_uses(tmp_path, capsys):
+    kit = Path(__file__).parent / "format-1" / "clinic.kit"
+    with exclusive(DeviceState(tmp_path / "used").lock, "taken"):
+        for folder, told in (("used", "a running device obeys"), ("other", "no device is using")):
+            cli.policy(kit, budget=3, state=tmp_path / folder)
+            assert f"{tmp_path / folder} ({told}" in capsys.readouterr().out
