@@ -16,6 +16,7 @@ from simulation.worker import Worker
 Shared = TypeVar("Shared")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Method = Callable[[Worker, Shared, Item], Result]
 
 
 class Backend(Protocol):
@@ -28,10 +29,7 @@ class Backend(Protocol):
         """Give the workers a new run's loaded task, and its folder for clients' state."""
 
     def map(
-        self,
-        method: Callable[[Worker, Shared, Item], Result],
-        shared: Shared,
-        items: Sequence[Item],
+        self, method: Method[Shared, Item, Result], shared: Shared, items: Sequence[Item]
     ) -> Iterator[Result]:
         """`method(worker, shared, item)` for each item on any worker, in the items' order."""
 
@@ -45,10 +43,7 @@ class Inline:
         self._worker = Worker(task, state)
 
     def map(
-        self,
-        method: Callable[[Worker, Shared, Item], Result],
-        shared: Shared,
-        items: Sequence[Item],
+        self, method: Method[Shared, Item, Result], shared: Shared, items: Sequence[Item]
     ) -> Iterator[Result]:
         return (method(self._worker, shared, item) for item in items)
 

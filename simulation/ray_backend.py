@@ -7,7 +7,7 @@ import re
 import socket
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,10 @@ from fl_app import user_code
 from fl_app.errors import UserError, describe
 from fl_app.tasks.task import Task
 from simulation import patience
-from simulation.backends import Item, Result, Shared
+from simulation.backends import Item, Method, Result, Shared
 from simulation.parcels import pack
 from simulation.ray_actor import Actor
 from simulation.ray_session import capacity, ray, ray_session
-from simulation.worker import Worker
 
 _TRIES = 3
 # Each actor holds a copy of torch, so on a large machine the rest wait until there is work.
@@ -68,10 +67,7 @@ class RayBackend:
         self._patience = task.config.wait_timeout
 
     def map(
-        self,
-        method: Callable[[Worker, Shared, Item], Result],
-        shared: Shared,
-        items: Sequence[Item],
+        self, method: Method[Shared, Item, Result], shared: Shared, items: Sequence[Item]
     ) -> Iterator[Result]:
         for slot in self._busy.values():  # An earlier map may have been given up.
             slot.item = None

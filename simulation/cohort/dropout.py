@@ -4,14 +4,14 @@ A generator's stream would make a client's masks depend on who trains beside it.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from simulation.cohort.interception import Function, Interception
 from strategies import randomness
 
 FUNCTIONS = (F.dropout, F.dropout2d)
@@ -23,7 +23,7 @@ def seeds(keys: Sequence[tuple[object, ...]], steps: int) -> Tensor:
     return _mix(first + _mix(torch.arange(steps, dtype=torch.int32))[:, None])
 
 
-def mask_shape(function: Callable[..., Any], shape: Sequence[int]) -> tuple[int, ...]:
+def mask_shape(function: Function, shape: Sequence[int]) -> tuple[int, ...]:
     """The shape of the mask that one of `FUNCTIONS` draws for a batch."""
     return tuple(shape) if function is F.dropout else (*shape[:2], *[1] * len(shape[2:]))
 
@@ -36,21 +36,14 @@ def mask(seed: Tensor, site: int, shape: Sequence[int], rate: float, like: Tenso
     return kept.to(like.dtype).mul_(1 / (1 - rate) if rate < 1 else 0).view(*seed.shape, *shape)
 
 
-class KeyedDropout(TorchFunctionMode):
+class KeyedDropout(Interception):
     """Within this context, a module's dropout takes its masks from `seed`."""
 
     def __init__(self, seed: Tensor) -> None:
         super().__init__()
         self.seed, self.sites = seed, 0
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if func not in FUNCTIONS or not kwargs["training"] or not kwargs["p"]:
             return func(*args, **kwargs)
         (batch,) = args

@@ -160,7 +160,7 @@ class Factors:
             )
             errors = self.errors[past] * self.scales[step, past[1], None]
             inputs = self.inputs[past]
-            terms = torch.bmm(errors, errors.mT).mul_(torch.bmm(inputs, inputs.mT)).double()
+            terms = product(errors, errors.mT).mul_(product(inputs, inputs.mT)).double()
             total, uncancelled = terms.sum((1, 2)), terms.diagonal(0, 1, 2).sum(1)
             if shrunk:
                 along = product(inputs.flatten(0, 1), self.origin.T).view_as(errors).mul_(errors)

@@ -4,22 +4,22 @@ Modules, functional calls and hooks all come down to those functions, so the way
 is written does not matter.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from simulation.cohort import dropout
 from simulation.cohort.convolutions import Convolution, Pair
+from simulation.cohort.interception import Function, Interception
 from simulation.cohort.layers import Bias, Dropout, Layer, Linear, PerExample, Relu, Reshape
 from simulation.cohort.trainer import Unbatchable
 
 
-def _named(names: str) -> set[Callable[..., Any]]:
+def _named(names: str) -> set[Function]:
     owners = (torch, Tensor, F)
     return {getattr(o, name) for o in owners for name in names.split() if hasattr(o, name)}
 
@@ -55,7 +55,7 @@ def recognise(model: nn.Module, inputs: Tensor) -> tuple[list[Layer], int]:
     return recorder.layers, recorder.largest
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(Interception):
     def __init__(self, model: nn.Module, inputs: Tensor) -> None:
         super().__init__()
         self.current, self.largest = inputs, 1
@@ -63,14 +63,7 @@ class _Recorder(TorchFunctionMode):
         self.unused = {id(p): (name, p) for name, p in model.named_parameters()}
         self.constants = {id(buffer) for buffer in model.buffers()}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if func in _QUERIES or any(getattr(func, "__self__", None) is a for a in _ATTRIBUTES):
             return func(*args, **kwargs)
         chained = args and args[0] is self.current and torch.is_grad_enabled()
@@ -83,7 +76,7 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _add(
-        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+        self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> bool:
         """Add the layers of one call, if it is of a known kind."""
         if not isinstance(result, Tensor) or result.shape[:1] != self.current.shape[:1]:

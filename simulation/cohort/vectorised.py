@@ -1,7 +1,7 @@
 """The engine for GPUs: any module that `vmap` accepts, with steps replayed from CUDA graphs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 from fl_app.tasks.task import Task
 from simulation.cohort.descent import Descent
 from simulation.cohort.dropout import KeyedDropout
+from simulation.cohort.interception import Function, Interception
 from simulation.cohort.lineup import Lineup
 from simulation.cohort.replay import Replay
 from simulation.cohort.trainer import Unbatchable
@@ -141,17 +141,10 @@ class Vectorised:
         return self._pool[1]
 
 
-class _Embeddings(TorchFunctionMode):
+class _Embeddings(Interception):
     """Keeps padding rows still. `vmap` joins the clients' tables, and spares only the first's."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if func is not F.embedding:
             return func(*args, **kwargs)
         if kwargs["max_norm"] is not None or kwargs["scale_grad_by_freq"] or kwargs["sparse"]:
