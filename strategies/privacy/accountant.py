@@ -126,15 +126,18 @@ class Accountant:
             return min(bound, float(self._composed.get_epsilon_for_delta(self.delta)))
 
     def _closed_form_or_renyi(self, steps: int) -> float:
+        renyi = math.inf
+        if self._divergences is not None:
+            divergences = self._divergences * steps
+            renyi = float(
+                dp_accounting.rdp.compute_epsilon(_RDP_ORDERS, divergences, self.delta)[0]
+            )
         # Without sampling, the steps are exactly one Gaussian mechanism with less noise.
         merged = self.mechanism.multiplier / math.sqrt(steps)
+        if renyi < 0.5 / merged**2:  # Its mean loss: no use then in its ε, which is slow to find.
+            return renyi
         with np.errstate(all="ignore"):
-            bound = float(dp_accounting.get_epsilon_gaussian(merged, self.delta))
-        if self._divergences is None:
-            return bound
-        divergences = self._divergences * steps
-        renyi, _ = dp_accounting.rdp.compute_epsilon(_RDP_ORDERS, divergences, self.delta)
-        return min(bound, float(renyi))
+            return min(renyi, float(dp_accounting.get_epsilon_gaussian(merged, self.delta)))
 
 
 def _repeated(step: pld.PrivacyLossDistribution, times: int) -> pld.PrivacyLossDistribution:
