@@ -61,6 +61,11 @@ class Participant:
             return DpSgdTrainer(self.task, self.model, self.layout, self.explain)
         return PerClientTrainer(self.task, self.model, self.layout, self.explain)
 
+    def warm_up(self) -> None:
+        """Import what training needs, which on a small device can outlast a round's deadline."""
+        _ = self.trainer
+        torch.optim.SGD(self.model.parameters()).zero_grad()
+
     def size(self, client: Client) -> int:
         """A client's number of training examples."""
         return size_of(self.data(client).train)

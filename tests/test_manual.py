@@ -10,6 +10,7 @@ import subprocess
 import sys
 from importlib.metadata import entry_points
 from pathlib import Path
+from string import Template
 
 import pytest
 
@@ -22,13 +23,18 @@ PROGRAMS = ("flower-simulation", "fl-app", "fl-deploy")
 
 def commands(page):
     blocks = re.findall(r"^```(?:sh|console)\n(.*?)^```", page.read_text(), re.M | re.S)
-    lines = "".join(blocks).replace("\\\n", " ").splitlines()
-    ours = (line.removeprefix("$ ") for line in lines)
+    script = "".join(blocks).replace("\\\n", " ")
+    lines = Template(script).safe_substitute(dict(re.findall(r"^(\w+)=(.*)", script, re.M)))
+    ours = (line.removeprefix("$ ") for line in lines.splitlines())
     return [shlex.split(line, comments=True) for line in ours if line.startswith(PROGRAMS)]
 
 
-def takes_minutes(command):
-    return any(part in " ".join(command) for part in ("benchmarks/", "device-mlp", "fashion-mnist"))
+def out_of_reach(command):
+    """Whether it takes minutes, or a cluster."""
+    return any(
+        part in " ".join(command)
+        for part in ("benchmarks/", "device-mlp", "presets/", "--backend-config")
+    )
 
 
 @pytest.fixture
@@ -64,7 +70,7 @@ def exit_status(command):
 def test_commands_run_briefly(page, desk):
     """Two rounds, without Ray. A server's commands and long runs only have their options read."""
     for command in commands(page):
-        if command[0] == "fl-deploy" or takes_minutes(command):
+        if command[0] == "fl-deploy" or out_of_reach(command):
             command.append("--help")
         elif command[0] == "flower-simulation":
             command += ["--backend", "inline"]
@@ -76,7 +82,7 @@ def test_commands_run_briefly(page, desk):
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_commands_run_as_written(page, desk):
     for command in commands(page):
-        if not takes_minutes(command) and (command[0] != "fl-deploy" or command[1] == "local"):
+        if not out_of_reach(command) and (command[0] != "fl-deploy" or command[1] == "local"):
             if "run.toml" in command:
                 Path("run.toml").write_text("num-server-rounds = 3")
             assert subprocess.run(command, timeout=600).returncode == 0, shlex.join(command)

@@ -54,6 +54,8 @@ class Worker:
         )
         self.code_of: str | None = None
         """The run whose shipped code it has imported."""
+        self.warm = False
+        """Whether it has finished a request, and so its imports and the reading of its data."""
 
     def replace(self) -> None:
         """Kill it, if it still runs, and start another."""
@@ -114,7 +116,10 @@ class Agent:
         worker.code_of = work.run if ships_code(work.config) else None
         try:
             worker.channel.send(work)
-            if not self._await(delivery.ticket):
+            # To kill a worker that is still starting would only make the next one start again.
+            patience = _SECONDS_TO_GIVE_UP if worker.warm else work.config.wait_timeout
+            worker.warm = self._await(delivery.ticket, patience)
+            if not worker.warm:
                 self._restart("the server no longer waits for the worker")
         except (EOFError, ConnectionError):
             cause = self._cause_of_death()
@@ -140,13 +145,13 @@ class Agent:
             log.info("joined run %s, with bundle %s", order.run, order.bundle)
         return Work(delivery, order.run, self._config, policy)
 
-    def _await(self, ticket: str) -> bool:
+    def _await(self, ticket: str, patience: float) -> bool:
         """Whether the worker finished while that was of any use."""
         wanted_at = time.monotonic()
         while not self._worker.channel.poll(0.5):
             if self._inbox.wanted == ticket:
                 wanted_at = time.monotonic()
-            elif time.monotonic() > wanted_at + _SECONDS_TO_GIVE_UP:
+            elif time.monotonic() > wanted_at + patience:
                 return False
         self._worker.channel.recv_bytes()
         return True

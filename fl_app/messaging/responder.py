@@ -93,6 +93,7 @@ class Responder:
         frozen.check(self._frozen, request.frozen)
         # Reading the data now shows a wrong path before the first round, and off its clock.
         examples = self._participant.size(client)
+        self._participant.warm_up()
         public = self._config.privacy.mode == "record"
         return Greeting(name=client.name, examples=examples if public else None)
 

@@ -11,6 +11,7 @@ import os
 import pickle
 import socket
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -93,11 +94,15 @@ class RayWorker:
 
     def failure(self) -> str | None:
         """Wait until the actor has started, or started again; then, why it cannot work, if so."""
-        try:
-            failure: str | None = ray.get(self._actor.failure.options(max_task_retries=2).remote())
-        except ray.exceptions.RayError:
-            return "the ClientApp's process ends while it is being loaded"
-        return failure
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        while True:
+            try:
+                return cast(str | None, ray.get(self._actor.failure.remote()))
+            except ray.exceptions.RayError as error:
+                restarting = isinstance(error, ray.exceptions.ActorUnavailableError)
+                if not restarting or time.monotonic() > deadline:
+                    return "the ClientApp's process ends while it is being loaded"
+                time.sleep(0.1)
 
     def stop(self) -> None:
         """End the actor, also in the middle of a message."""

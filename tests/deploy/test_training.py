@@ -136,11 +136,14 @@ def test_slow_and_killed_devices_miss_rounds_come_back_and_are_never_undercharge
 
     deployment.advance(1)
     voters(3)
+    # Its next worker takes longer to start than a request that nobody wants is given.
+    pace(deployment, 7, ["1-loading"])
     pace(deployment, 1000, [1])
     until(lambda: "round-timeout" in deployment.device("d1").last_error)
     voters(2)
     pace(deployment, 0.2)
     voters(3)
+    pace(deployment, 0, ["1-loading"])
     deployment.child("d2").kill()
     voters(2)
     voters(3)

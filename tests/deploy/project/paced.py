@@ -10,6 +10,7 @@ from .deploy import dawdle
 class Paced(Digits):
     def client_data(self, client):
         self.client = client.name
+        dawdle(f"{client.name}-loading")
         return super().client_data(client)
 
     def loss(self, output, target):
