@@ -38,6 +38,8 @@ _QUIET = {
 # dashboard's, which runs for the usage statistics even with the dashboard off.
 _NEEDLESS = ("ray._private.node.Node.start_monitor", "ray._private.services.start_api_server")
 _WORKER = {
+    # At Ray's default of 15, any other job on the machine leaves the workers a few percent of it.
+    "RAY_worker_niceness": "0",
     # A second thread in a worker only fights the other workers for the cores.
     "OMP_NUM_THREADS": "1",
     **ENVIRONMENT,
