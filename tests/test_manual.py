@@ -7,14 +7,11 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 from string import Template
 
 import pytest
-
-import simulation.api  # noqa: F401  Loaded once here, for every fork.
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -51,21 +48,18 @@ def desk(tmp_path, monkeypatch):
 
 
 def exit_status(command):
-    """Run a command in a fork of this process, which has the libraries loaded."""
+    """Run a command in a fork of a process that has torch loaded, and has started no threads."""
     (program,) = entry_points(group="console_scripts", name=command[0])
-
-    def child():
-        sys.argv = command
-        program.load()()
-
-    process = multiprocessing.get_context("fork").Process(target=child)
+    script = f"import sys, {program.module} as m; sys.argv = {command!r}; m.{program.attr}()"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["simulation.api"])
+    process = context.Process(target=exec, args=(script, {}))
     process.start()
     process.join(120)
     process.kill()
     return process.exitcode
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_commands_run_briefly(page, desk):
     """Two rounds, without Ray. A server's commands and long runs only have their options read."""
