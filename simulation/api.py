@@ -11,6 +11,7 @@ from shlex import quote
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import nn
 
 from fl_app.census import take_census
@@ -25,6 +26,7 @@ from fl_app.tasks.catalogue import build_model, build_task
 from fl_app.tasks.task import Task
 from fl_app.training.jobs import training_device
 from fl_app.training.seeding import globals_kept
+from simulation.allocator import keep_freed_memory
 from simulation.backends import Backend, Inline, open_backend
 from simulation.patience import blamed
 from simulation.virtual import VirtualFederation
@@ -85,11 +87,13 @@ def simulate(
         stack.enter_context(globals_kept())
         folder = stack.enter_context(RunFolder.resume(Path(resume), given)) if resume else None
         config = folder.config if folder else anchored(load_config(given), Path.cwd())
+        workers = stack.enter_context(_opened(backend, backend_config))  # They start meanwhile.
         task, device = _loaded_task(config), training_device(config.train).type
         if folder is None:  # Only now, so that a mistake leaves no folder behind.
             folder = stack.enter_context(RunFolder.create(Path(out) if out else None, config))
         stack.enter_context(_resumable(folder.path))
-        workers = stack.enter_context(_opened(backend, backend_config))
+        stack.enter_context(_one_thread())
+        keep_freed_memory()
         workers.prepare(task, folder.path / CLIENTS)
         federation = VirtualFederation(task, workers)
         summary = run_rounds(
@@ -131,6 +135,17 @@ def _resumable(folder: Path) -> Iterator[None]:
     except KeyboardInterrupt:
         log.warning("Interrupted. Carry on with: flower-simulation --resume %s", quote(str(folder)))
         raise
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """More would fight the workers for the cores, and change the bits of sums."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _opened(

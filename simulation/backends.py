@@ -1,22 +1,24 @@
-"""Where virtual clients run: on Ray actors, or in this process."""
+"""Where virtual clients run: on Ray actors, or in this process. Opening Ray needs no torch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
-
-import torch
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from fl_app.errors import ConfigError
-from fl_app.tasks.task import Task
-from simulation.allocator import keep_freed_memory
 from simulation.backend_config import client_resources
-from simulation.worker import Worker
+
+if TYPE_CHECKING:
+    from fl_app.tasks.task import Task
+    from simulation.worker import Worker
 
 Shared = TypeVar("Shared")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Method = Callable[[Worker, Shared, Item], Result]
+Method = Callable[["Worker", Shared, Item], Result]
+
+# NVIDIA's driver, AMD's, and that of Linux under Windows.
+_GPU_DRIVERS = "/proc/driver/nvidia", "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
 
 
 class Backend(Protocol):
@@ -25,7 +27,7 @@ class Backend(Protocol):
     distributed: bool
     """Whether some are on other machines."""
 
-    def prepare(self, task: Task, state: Path) -> None:
+    def prepare(self, task: "Task", state: Path) -> None:
         """Give the workers a new run's loaded task, and its folder for clients' state."""
 
     def map(
@@ -39,7 +41,9 @@ class Inline:
 
     distributed = False
 
-    def prepare(self, task: Task, state: Path) -> None:
+    def prepare(self, task: "Task", state: Path) -> None:
+        from simulation.worker import Worker
+
         self._worker = Worker(task, state)
 
     def map(
@@ -61,16 +65,18 @@ def open_backend(
     if name not in (None, "ray", "inline"):
         raise ConfigError(f"backend = {name!r}: must be ray or inline")
     resources = client_resources(options)
-    keep_freed_memory()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # More fight the workers for the cores, and change the bits of sums.
-    try:
-        if name == "inline" or (name is None and not options and torch.cuda.device_count() == 1):
-            yield Inline()
-            return
-        from simulation.ray_backend import ray_backend  # The inline back end works without Ray.
+    if name == "inline" or (name is None and not options and _has_one_gpu()):
+        yield Inline()
+        return
+    from simulation.ray_backend import ray_backend  # The inline back end works without Ray.
 
-        with ray_backend(options.get("init_args", {}), resources) as pool:
-            yield pool
-    finally:
-        torch.set_num_threads(threads)
+    with ray_backend(options.get("init_args", {}), resources) as pool:
+        yield pool
+
+
+def _has_one_gpu() -> bool:
+    if not any(Path(driver).exists() for driver in _GPU_DRIVERS):
+        return False
+    import torch
+
+    return torch.cuda.device_count() == 1

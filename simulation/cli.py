@@ -2,6 +2,7 @@
 
 import faulthandler
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from fl_app.config import Settings, anchored, load_config, read_settings
 from fl_app.errors import exit_on_error
 from simulation import options
 from simulation.compare.cli import command as compare
+from simulation.imports import uncollected
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("compare")(compare)
@@ -56,21 +58,18 @@ def _simulate(
 ) -> None:
     from fl_app import console
     from fl_app.run_folder import read_config
+    from simulation.backends import open_backend
 
-    # Before torch is imported, so that a mistake is told at once.
+    # Before Ray or torch is imported, so that a mistake is told at once.
     config = read_config(resume) if resume else anchored(load_config(settings), Path.cwd())
-    from simulation.api import simulate
-
     console.show_log("fl_app", "simulation", verbose=verbose)
-    with console.progress(config) as on_round:
-        result = simulate(
-            settings,
-            out=out,
-            resume=resume,
-            backend=backend,
-            backend_config=backend_config,
-            on_round=on_round,
-        )
+    with ExitStack() as stack:
+        with uncollected():
+            # Ray first: its workers import torch while this process does.
+            workers = stack.enter_context(open_backend(backend, backend_config))
+            from simulation.api import simulate
+        on_round = stack.enter_context(console.progress(config))
+        result = simulate(settings, out=out, resume=resume, backend=workers, on_round=on_round)
     console.print_summary(result.summary, result.folder)
     console.require_learning(result.summary)
 

@@ -1,21 +1,20 @@
-"""What runs in a Ray worker."""
+"""What runs in a Ray worker. The driver starts actors before it has imported torch."""
 
 import contextlib
-import gc
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from fl_app import user_code
 from fl_app.errors import UserError
 from simulation import patience
 from simulation.allocator import keep_freed_memory
-from simulation.parcels import Parcel, pack
+from simulation.imports import uncollected
 from simulation.ray_session import ray, restore_home
-from simulation.worker import Worker
+
+if TYPE_CHECKING:
+    from simulation.parcels import Parcel
 
 
 class Actor:
@@ -24,20 +23,27 @@ class Actor:
     def start(self, folder: Path, node: str, scratch: Path) -> bool:
         """Settle in `folder`, and say whether `scratch`, on the driver's `node`, is in reach."""
         restore_home()
+        with uncollected():
+            import torch
+
+            import simulation.parcels
+            import simulation.worker  # noqa: F401
         with contextlib.suppress(OSError):  # Another node of a cluster may not have it.
             os.chdir(folder)
         torch.set_num_threads(1)
         keep_freed_memory()
-        gc.freeze()  # Else each full collection walks all of torch's objects, in mid-round.
         near = ray.get_runtime_context().get_node_id() == node and os.access(scratch, os.W_OK)
         self._outbox = scratch / "result" if near else None
         patience.watch(scratch / "last-words" if near else None)
         return near
 
     def call(
-        self, run: list[Any] | None, method: Callable[..., Any], shared: Parcel, item: object
-    ) -> Parcel | UserError | OSError:
+        self, run: list[Any] | None, method: Callable[..., Any], shared: "Parcel", item: object
+    ) -> "Parcel | UserError | OSError":
         """`method(worker, shared, item)`, on a new worker if a `run` is given."""
+        from simulation.parcels import pack
+        from simulation.worker import Worker
+
         try:
             if run:
                 task, references, state = run

@@ -1,4 +1,7 @@
-"""Workers on Ray actors. A worker that dies is replaced, and its work is redone."""
+"""Workers on Ray actors. A worker that dies is replaced, and its work is redone.
+
+Torch is imported late, so that the actors can import it while the driver does.
+"""
 
 import contextlib
 import heapq
@@ -10,16 +13,17 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fl_app import user_code
 from fl_app.errors import UserError, describe
-from fl_app.tasks.task import Task
 from simulation import patience
 from simulation.backends import Item, Method, Result, Shared
-from simulation.parcels import pack
 from simulation.ray_actor import Actor
 from simulation.ray_session import capacity, ray, ray_session
+
+if TYPE_CHECKING:
+    from fl_app.tasks.task import Task
 
 _TRIES = 3
 # Each actor holds a copy of torch, so on a large machine the rest wait until there is work.
@@ -55,7 +59,9 @@ class RayBackend:
         self._busy: dict[Any, _Slot] = {}
         self._grow(_FIRST_ACTORS)
 
-    def prepare(self, task: Task, state: Path) -> None:
+    def prepare(self, task: "Task", state: Path) -> None:
+        from simulation.parcels import pack
+
         try:
             shared = ray.put(pack(task))
         except Exception as error:  # Whatever the user's objects raise when they are pickled.
@@ -69,6 +75,8 @@ class RayBackend:
     def map(
         self, method: Method[Shared, Item, Result], shared: Shared, items: Sequence[Item]
     ) -> Iterator[Result]:
+        from simulation.parcels import pack
+
         for slot in self._busy.values():  # An earlier map may have been given up.
             slot.item = None
         self._failures.clear()

@@ -17,13 +17,13 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 import ray
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from fl_app.errors import ConfigError, UserError, describe
+from simulation import ray_lean
 from simulation.allocator import ENVIRONMENT
 
 __all__ = ["capacity", "ray", "ray_session", "restore_home"]
@@ -34,9 +34,6 @@ _QUIET = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "FLWR_TELEMETRY_ENABLED": "0",
 }
-# Ray has no switch for two processes that only slow a private Ray's start: the autoscaler, and the
-# dashboard's, which runs for the usage statistics even with the dashboard off.
-_NEEDLESS = ("ray._private.node.Node.start_monitor", "ray._private.services.start_api_server")
 _WORKER = {
     # At Ray's default of 15, any other job on the machine leaves the workers a few percent of it.
     "RAY_worker_niceness": "0",
@@ -112,8 +109,9 @@ def _init(arguments: Mapping[str, Any], lean: bool) -> None:
     ending = signal.getsignal(signal.SIGTERM)
     try:
         with contextlib.ExitStack() as stack:
-            for name in _NEEDLESS if lean else ():
-                stack.enter_context(patch(name, return_value=("", None)))
+            if lean and arguments["address"] == "local":
+                stack.enter_context(_environment(ray_lean.ENVIRONMENT))
+                stack.enter_context(ray_lean.trimmed())
             ray.init(**arguments)
     except ConnectionError as error:
         raise UserError(f"no Ray cluster answers at {arguments['address']}: {error}") from None

@@ -105,6 +105,25 @@ def test_a_model_that_kills_its_worker_is_reported(tmp_path, scalar):
     assert not command.leftovers()
 
 
+def test_a_mistake_found_while_ray_starts_leaves_nothing(tmp_path):
+    command = Command(tmp_path, "--run-config", "task.name=fashion-mnist task.data=nowhere")
+    status, output = command.finish()
+    assert status == 1
+    assert re.fullmatch("error: task.data = .*\n", output), output
+    assert not command.leftovers()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("processes", [2, 5, 7])
+def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path, processes):
+    command = Command(tmp_path)
+    while len(command.processes()) < processes:
+        assert command.process.poll() is None
+    command.process.send_signal(signal.SIGINT)
+    assert command.finish() == (130, "")
+    assert not command.leftovers()
+
+
 def test_a_run_that_learns_nothing_exits_non_zero(tmp_path):
     settings = "attack.empty=1 num-server-rounds=2"
     status, output = Command(tmp_path, "--backend", "inline", "--run-config", settings).finish()
@@ -128,6 +147,11 @@ def test_help_and_mistakes_import_nothing_heavy(tmp_path, arguments, status, tex
     assert text in done.stdout + done.stderr
     assert not re.search(r"\| +(torch|ray|flwr|numpy)$", done.stderr, re.MULTILINE)
     assert not list(tmp_path.iterdir())
+
+
+def test_ray_can_be_started_before_torch_is_imported():
+    check = "import sys, simulation.ray_backend; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 @pytest.mark.slow
