@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fl_app.tasks.task import Task
 from simulation.cohort.descent import Descent
-from simulation.cohort.layers import Group
+from simulation.cohort.layers import Group, in_lanes
 from simulation.cohort.lineup import Lineup
 from simulation.cohort.losses import Losses
 from simulation.cohort.parameters import Changes
@@ -46,8 +46,8 @@ class Chain:
         corrections = {} if lineup.corrections is None else self.layout.split(lineup.corrections)
         group = Group(lineup, self.descent, weights, self.frozen, corrections)
         totals, untrained = lineup.like.new_zeros(len(lineup.jobs)), 0
-        for group.step, count in enumerate(np.count_nonzero(lineup.sizes, axis=1).tolist()):
-            clients = slice(count)
+        for group.step, group.clients in enumerate(np.count_nonzero(lineup.sizes, axis=1).tolist()):
+            clients = slice(group.clients)
             values, target = lineup.batch(group.step, clients)
             ways_back = []
             for layer in self.layers:
@@ -55,8 +55,10 @@ class Chain:
                 ways_back.append(backward)
                 if group.step == 0 and not group.changes:
                     untrained = len(ways_back)
-            losses, values = self.losses(values, target, lineup.sizes[group.step, clients])
+            output = in_lanes(values, group.clients)
+            losses, errors = self.losses(output, target, lineup.sizes[group.step, clients])
             totals[clients].add_(losses)
+            values = in_lanes(errors, len(values))
             while len(ways_back) > untrained:
                 values = ways_back.pop()(values, len(ways_back) > untrained)
         return Changes(group.changes, self.layout, len(lineup.jobs)), totals

@@ -29,7 +29,7 @@ class _InLanes(nn.Module):
         (inputs,) = args
         assert isinstance(inputs, Tensor)
         weights = {name: parameter.data for name, parameter in self.model.named_parameters()}
-        group = Group(self.lineup, Descent(0), {}, weights, {})
+        group = Group(self.lineup, Descent(0), {}, weights, {}, clients=_LANES)
         padding = inputs[-1:].expand(-len(inputs) % _LANES, *self.shape)
         values = torch.cat([inputs, padding]) if len(padding) else inputs
         values = values.unflatten(0, (_LANES, -1))

@@ -1,7 +1,8 @@
 """Layers that take a group of clients forward and back, and update their weights on the way back.
 
-Activations are `[clients, examples, ...]`, with whichever strides the layer before found fastest.
-No layer mixes clients or examples.
+Activations are `[lanes, examples, ...]`, with whichever strides the layer before found fastest. A
+lane is a client's batch or, from a convolution to the next reshape, one of its equal parts. No
+layer mixes clients or examples.
 """
 
 from collections.abc import Callable, Mapping
@@ -32,6 +33,8 @@ class Group:
     frozen: Weights
     corrections: Weights
     step: int = 0
+    clients: int = 0
+    """How many of the first clients take this step."""
     changes: dict[str, Copies | Factors | Mixed] = field(default_factory=dict)
 
     def copies(self, name: str, arrange: Callable[[Tensor], Tensor] = Tensor.contiguous) -> Copies:
@@ -52,6 +55,25 @@ class Group:
             origin = self.weights[name].contiguous()
             self.changes[name] = cheapest(origin, self.lineup, self.descent)
         return self.changes.get(name) or self.copies(name)
+
+    def by_lane(self, values: Tensor, lanes: int) -> Tensor:
+        """Each lane's row of a tensor with a row a client. Rows keep their strides."""
+        values, parts = values[: self.clients], lanes // self.clients
+        if parts == 1:
+            return values
+        strides = (values[0].numel(), *values.stride()[1:])
+        rows = values.new_empty_strided((lanes, *values.shape[1:]), strides)
+        rows.unflatten(0, (-1, parts)).copy_(values[:, None])
+        return rows
+
+    def by_client(self, rows: Tensor) -> Tensor:
+        """The sum of each client's rows, of a tensor with a row a lane."""
+        return rows if len(rows) == self.clients else rows.unflatten(0, (self.clients, -1)).sum(1)
+
+
+def in_lanes(values: Tensor, lanes: int) -> Tensor:
+    """The same examples, in the same order, in so many lanes."""
+    return values if len(values) == lanes else values.reshape(lanes, -1, *values.shape[2:])
 
 
 class Layer(Protocol):
@@ -88,11 +110,11 @@ class Bias:
         bias, image = group.copies(self.bias), range(3, inputs.ndim)
 
         def backward(errors: Tensor, _: bool) -> Tensor:
-            bias.step(errors.sum((1, *image)))
+            bias.step(group.by_client(errors.sum((1, *image))))
             return errors
 
         shape = (len(inputs), 1, -1, *(1 for _ in image))
-        return inputs.add_(bias.value[: len(inputs)].view(shape)), backward
+        return inputs.add_(group.by_lane(bias.value, len(inputs)).view(shape)), backward
 
 
 @dataclass(frozen=True)
@@ -118,7 +140,7 @@ class Reshape:
     shape: tuple[int, ...]
 
     def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
-        output = inputs.reshape(*inputs.shape[:2], *self.shape)
+        output = inputs.reshape(group.clients, -1, *self.shape)
         return output, lambda errors, _: errors.reshape(inputs.shape)
 
 
@@ -131,9 +153,10 @@ class Dropout:
     site: int
 
     def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
-        seeds = group.lineup.seeds[group.step, : len(inputs)]
-        shape = dropout.mask_shape(self.function, inputs.shape[1:])
-        factors = dropout.mask(seeds, self.site, shape, self.rate, inputs)
+        seeds = group.lineup.seeds[group.step, : group.clients]
+        examples = len(inputs) * inputs.shape[1] // group.clients
+        shape = dropout.mask_shape(self.function, (examples, *inputs.shape[2:]))
+        factors = in_lanes(dropout.mask(seeds, self.site, shape, self.rate, inputs), len(inputs))
         return inputs * factors, lambda errors, _: errors * factors
 
 

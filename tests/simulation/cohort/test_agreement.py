@@ -72,9 +72,17 @@ def test_large_and_small_clients_in_one_group():
     rig.check(trainer)
 
 
-@pytest.mark.parametrize("name", ["lenet", "odd convolutions"])
-def test_a_lone_client(name):
-    rig = Rig(*CHAINS[name], {"train.batch-size": 6}, sizes=(23,))
+@pytest.mark.parametrize("sizes", [(23,), (40, 24, 15)])
+@pytest.mark.parametrize("name", ["lenet", "odd convolutions", "frozen middle", "functional"])
+def test_few_clients_whose_batches_are_cut_into_lanes(name, sizes):
+    rig = Rig(*CHAINS[name], {"train.batch-size": 12}, sizes=sizes)
+    rig.check(batched(rig, Chain))
+
+
+def test_a_chain_that_ends_in_images():
+    inputs = examples((2, 6, 6)).tensors[0]
+    data = TensorDataset(inputs, inputs.argmax(1))
+    rig = Rig(lambda: nn.Conv2d(2, 2, 3, padding=1), data, {"train.batch-size": 6})
     rig.check(batched(rig, Chain))
 
 
@@ -129,13 +137,14 @@ def test_a_trainer_keeps_nothing_from_one_call_to_the_next(kind):
 
 
 @engines
-def test_dropout_follows_each_clients_own_key(kind):
+@pytest.mark.parametrize("batch", [5, 12])
+def test_dropout_follows_each_clients_own_key(kind, batch):
     class Keyed(Given):
         def train_step(self, *arguments):
             with KeyedDropout(next(self.seeds)):
                 return super().train_step(*arguments)
 
-    rig = Rig(lambda: Functional(0.3), (1, 9, 9))
+    rig = Rig(lambda: Functional(0.3), (1, 9, 9), {"train.batch-size": batch})
     found = rig.run(batched(rig, kind))
     task = Keyed(rig.task.config)
     for job in rig.jobs:
