@@ -1,6 +1,7 @@
 """The reference trainer: one client after another, with torch's own optimisers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -8,12 +9,33 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fl_app.errors import describe
 from fl_app.tasks.examples import take, to_model
-from fl_app.tasks.task import Task
+from fl_app.tasks.task import Task, overrides
 from fl_app.training.jobs import Job
 from fl_app.training.seeding import seed_globals
 from strategies import randomness
 from strategies.layout import Layout, Weights
 from strategies.updates import Rejection, Sender, Updates
+
+
+class _PlainSgd:
+    """As much of an optimiser as our own steps use.
+
+    Torch's spends a twentieth of a small model's step on bookkeeping, and a second on an import.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter], rate: float) -> None:
+        self.parameters, self.rate = parameters, rate
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        pairs = [(p, p.grad) for p in self.parameters if p.grad is not None]
+        if pairs:
+            values, gradients = zip(*pairs, strict=True)
+            torch._foreach_add_(values, gradients, alpha=-self.rate)
 
 
 class PerClientTrainer:
@@ -67,6 +89,9 @@ class PerClientTrainer:
         parameters = list(self.parameters.values())
         rate, decay = train.learning_rate, train.weight_decay
         optimizer: Optimizer
+        plain = train.optimizer == "sgd" and not (train.momentum or decay or mu)
+        if plain and job.correction is None and not overrides(self.task, "train_step"):
+            return cast(Optimizer, _PlainSgd(parameters, rate))
         if train.optimizer == "sgd":
             optimizer = SGD(parameters, rate, train.momentum, weight_decay=decay, foreach=True)
         else:

@@ -3,6 +3,8 @@
 import copy
 import pickle
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,9 +18,11 @@ from fl_app.tasks.examples import take, to_model
 from fl_app.tasks.task import Task, forward, overrides
 from fl_app.training.jobs import Job, Trainer
 from fl_app.training.per_client import PerClientTrainer
+from fl_app.training.seeding import seed_globals
 from simulation.cohort.chain import Chain
 from simulation.cohort.descent import Descent
 from simulation.cohort.dropout import KeyedDropout
+from simulation.cohort.kernels import Kernels, KernelTrainer
 from simulation.cohort.lineup import Lineup
 from simulation.cohort.trainer import CohortTrainer, Engine, Unbatchable
 from simulation.cohort.vectorised import Vectorised
@@ -56,8 +60,11 @@ def choose_trainer(
         raise ConfigError(
             f"train.trainer = cohort: this model cannot be batched ({reason}); use auto"
         )
-    if like.is_cpu:
+    if like.is_cpu and not overrides(task, "train_step"):
         _try_channels_last(task, model, sample)
+        with suppress(Exception):  # Training will report it, for the clients whom it concerns.
+            if (kernels := Kernels(lambda: _rehearse(task, model, sample))).useful:
+                reference = KernelTrainer(task, model, layout, kernels)
     return reference, f"per-client trainer, since the model is not batched here: {reason}"
 
 
@@ -81,15 +88,11 @@ def checked_engine(
     lineup = Lineup([job, job], parameters[0].data)
 
     model.train()
-    first = {name: buffer.clone() for name, buffer in model.named_buffers()}
     unseen = _python_state(task, model)
-    try:
+    with _buffers_kept(model):
         probe = kind(task, model, layout, Descent(rate=1.0), inputs)
         updates, _ = probe.train(layout.tensors(model), lineup)
         expected = _module_step(task, model, layout, (inputs, target), lineup.seeds[0, 0])
-    finally:
-        for name, buffer in first.items():
-            model.get_buffer(name).copy_(buffer)
     if _python_state(task, model) != unseen:
         raise Unbatchable("its forward pass counts its calls or draws numbers outside torch")
     found, weights = layout.split(updates.dense()[1]), layout.tensors(model)
@@ -103,16 +106,35 @@ def checked_engine(
 
 def _try_channels_last(task: Task, model: nn.Module, sample: Job) -> None:
     """Lay kernels out as oneDNN wants them, unless the model's views cannot follow."""
-    if nn.Conv2d not in map(type, model.modules()) or overrides(task, "train_step"):
+    if nn.Conv2d not in map(type, model.modules()):
         return
     try:
         trial = _channels_last(copy.deepcopy(model))
-        inputs, target = to_model(take(sample.data, sample.batches[0]), next(model.parameters()))
-        task.loss(forward(trial.train(), inputs), target).backward()
+        inputs = _rehearse(task, trial, sample)
         forward(trial.eval(), inputs)
     except Exception:  # Whatever it was, the model is left as its author wrote it.
         return
     _channels_last(model)
+
+
+def _rehearse(task: Task, model: nn.Module, sample: Job) -> object:
+    """Go forward and back on the sample's first batch, whose inputs are returned."""
+    seed_globals(0)  # A data set may augment its examples at random.
+    inputs, target = to_model(take(sample.data, sample.batches[0]), next(model.parameters()))
+    model.zero_grad()
+    with _buffers_kept(model):
+        task.loss(forward(model.train(), inputs), target).backward()
+    return inputs
+
+
+@contextmanager
+def _buffers_kept(model: nn.Module) -> Iterator[None]:
+    first = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    try:
+        yield
+    finally:
+        for name, buffer in first.items():
+            model.get_buffer(name).copy_(buffer)
 
 
 def _channels_last(model: nn.Module) -> nn.Module:
