@@ -20,13 +20,13 @@ from fl_app.config import load_config
 from fl_app.tasks.catalogue import build_model, build_task
 from simulation import simulate
 
-ROUNDS = 4
+ROUNDS = 6
 TANH_CNN = f"{Path(__file__).parent / 'dp_sgd' / 'tanh_cnn.py'}:tanh_cnn"
 WORKLOADS = [  # Model, batch size, examples.
     ("mlp", 10, 600),
-    ("mlp", 256, 6000),
+    ("mlp", 256, 1536),
     ("cnn", 64, 3000),
-    (TANH_CNN, 2048, 6000),
+    (TANH_CNN, 2048, 4096),
 ]
 
 
@@ -46,13 +46,24 @@ def settings(model, batch, examples):
     }
 
 
-def ours(workload):
+def compare(workload):
+    """Seconds an epoch: ours, and Opacus's in each mode. They take turns, a round at a time."""
+    epochs = [opacus(workload, mode) for mode in ("hooks", "ghost")]
+    turns, started = [], time.perf_counter()
+
+    def on_round(record):
+        nonlocal started
+        if record.round <= ROUNDS:  # The last round also evaluates.
+            turns.append([time.perf_counter() - started, *(epoch() for epoch in epochs)])
+        started = time.perf_counter()
+
     with tempfile.TemporaryDirectory() as out:
-        history = simulate(settings(*workload), out=out, backend="inline", report=False).history
-    return statistics.median(record.seconds for record in history[1:-1])
+        simulate(settings(*workload), out=out, backend="inline", report=False, on_round=on_round)
+    return [statistics.median(seconds) for seconds in zip(*turns[1:], strict=True)]
 
 
 def opacus(workload, mode):
+    """A function that trains for an epoch, and returns its seconds."""
     task = build_task(load_config(settings(*workload)))
     part, model = task.client_data(Client("all", 0, 1)).train, build_model(task)
     loader = DataLoader(TensorDataset(*part.dataset[part.indices]), batch_size=workload[1])
@@ -66,15 +77,17 @@ def opacus(workload, mode):
         max_grad_norm=1,
         grad_sample_mode=mode,
     )
-    loss, seconds = wrapped_loss[0] if wrapped_loss else loss, []
-    for _ in range(ROUNDS):
+    loss = wrapped_loss[0] if wrapped_loss else loss
+
+    def epoch():
         started = time.perf_counter()
         for inputs, target in loader:
             optimizer.zero_grad()
             loss(model(inputs), target).backward()
             optimizer.step()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[1:])
+        return time.perf_counter() - started
+
+    return epoch
 
 
 if __name__ == "__main__":
@@ -85,7 +98,7 @@ if __name__ == "__main__":
     )
     print("|---|---|---|---|---|---|---|---|")
     for workload in WORKLOADS:
-        mine, peers = ours(workload), [opacus(workload, mode) for mode in ("hooks", "ghost")]
+        mine, *peers = compare(workload)
         cells = [workload[0].rpartition(":")[2], *workload[1:], f"{mine:.3f}"]
         cells += [f"{seconds:.3f} | {seconds / mine:.1f}" for seconds in peers]
         print("|", " | ".join(map(str, cells)), "|", flush=True)

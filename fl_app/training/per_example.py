@@ -1,7 +1,10 @@
 """The sum of a batch's per-example gradients, each clipped: the costly part of DP-SGD."""
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,11 +17,16 @@ from torch.nn.grad import conv2d_weight
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from fl_app.tasks.task import Task, forward, overrides
-from strategies.layout import Layout
+from fl_app.training.image_memory import NARROW, ImageMemory, as_one_image
+from strategies.layout import Layout, Weights
 from strategies.matrix import Dense
 from strategies.privacy.clipping import clip_factors
 
 Batch = tuple[Any, Tensor]
+Call = tuple[nn.Module, list[Tensor], Tensor]
+
+# Up to here, a copy in float64 costs less than the calls that do without one.
+_FEW_NUMBERS = 1 << 17
 
 
 class OneByOne:
@@ -28,15 +36,16 @@ class OneByOne:
         self.task, self.model, self.layout = task, model, layout
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
 
-    def add(self, batch: Batch, clip: float, total: Tensor) -> None:
-        """Add the clipped gradients to the flat `total`. One that is not finite adds nothing."""
+    def add(self, batch: Batch, clip: float, total: Weights) -> None:
+        """Add the clipped gradients to `total`, by name. One that is not finite adds nothing."""
         for row in range(len(batch[1])):
             inputs, target = rows_of(batch, slice(row, row + 1))
             loss = self.task.loss(forward(self.model, inputs), target)
             parts = torch.autograd.grad(loss, list(self.trained.values()), materialize_grads=True)
-            gradient = torch.cat([part.to_dense().flatten() for part in parts]).to(total.dtype)
+            gradient = torch.cat([part.to_dense().flatten() for part in parts])
             if factor := float(clip_factors(gradient.double().norm(), clip)):
-                total.add_(gradient, alpha=factor)
+                for name, part in self.layout.split(gradient.to(self.layout.dtype)).items():
+                    total[name].add_(part, alpha=factor)
 
 
 class Layerwise(OneByOne):
@@ -49,9 +58,7 @@ class Layerwise(OneByOne):
     def __init__(self, task: Task, model: nn.Module, layout: Layout) -> None:
         super().__init__(task, model, layout)
         self._layers = list(dict.fromkeys(_layers(model)))
-        self._pools = [
-            m for m in model.modules() if type(m) is nn.MaxPool2d and not m.return_indices
-        ]
+        self._images, self._any_strides = ImageMemory(model), True
         self._names: dict[Tensor, str] = {
             parameter: name for name, parameter in self.trained.items()
         }
@@ -59,18 +66,20 @@ class Layerwise(OneByOne):
             if type(layer) not in GradSampleModule.GRAD_SAMPLERS:
                 prepare_layer(layer)
 
-    def add(self, batch: Batch, clip: float, total: Tensor) -> None:
+    def add(self, batch: Batch, clip: float, total: Weights) -> None:
         whole, factored = self._gradients(batch)
-        squares = [_squares(gradient) for gradient in whole.values()]
-        squares += [_squares(back) * _squares(inputs) for back, inputs in factored.values()]
-        norms = torch.stack(squares).sum(0).sqrt()
-        if not norms.isfinite().all():  # Zero times NaN would spoil the others' sum.
+        # A dense layer's bias has the gradient that is also a factor of its weight's.
+        squares_of = functools.cache(_squares)
+        squares = [squares_of(gradient) for gradient in whole.values()]
+        squares += [squares_of(back) * squares_of(inputs) for back, inputs in factored.values()]
+        norms, dtype = sum(squares[1:], squares[0]).sqrt(), self.layout.dtype
+        if not math.isfinite(norms.sum()):  # Zero times NaN would spoil the others' sum.
             return super().add(batch, clip, total)
-        factors, views = clip_factors(norms, clip).to(total.dtype), self.layout.split(total)
+        factors = clip_factors(norms, clip).to(dtype)
         for name, gradient in whole.items():
-            views[name].view(-1).addmv_(gradient.flatten(1).T.to(total.dtype), factors)
+            total[name].view(-1).addmv_(gradient.reshape(len(factors), -1).T.to(dtype), factors)
         for name, (back, inputs) in factored.items():
-            views[name].addmm_((back * factors[:, None]).T, inputs.to(total.dtype))
+            total[name].addmm_(back.T * factors, inputs.to(dtype))
         return None
 
     def _gradients(
@@ -91,16 +100,26 @@ class Layerwise(OneByOne):
             else:
                 samplers = GradSampleModule.GRAD_SAMPLERS
                 sampler = samplers.get(type(layer), ft_compute_per_sample_gradient)
-                found = sampler(layer, inputs, back)
+                found = sampler(
+                    layer, [tensor.contiguous() for tensor in inputs], back.contiguous()
+                )
             for parameter in found.keys() & self._names.keys():
-                whole[self._names[parameter]].append(found[parameter].unsqueeze(1))
+                whole[self._names[parameter]].append(found[parameter])
         for name in [name for name, uses in pairs.items() if len(uses) > 1 or name in whole]:
-            whole[name] += [b[:, None, :, None] * a[:, None, None] for b, a in pairs.pop(name)]
+            whole[name] += [b[:, :, None] * a[:, None] for b, a in pairs.pop(name)]
         summed = {name: sum(whole[name][1:], whole[name][0]) for name in sorted(whole)}
         return summed, {name: uses[0] for name, uses in pairs.items()}
 
-    def _trace(self, batch: Batch) -> list[tuple[nn.Module, list[Tensor], Tensor]]:
+    def _trace(self, batch: Batch) -> list[Call]:
         """Each call of a layer, with its inputs and the summed loss's gradient at its output."""
+        if self._any_strides:
+            with suppress(RuntimeError):  # A model that calls `view` on its images.
+                return self._pass(batch, any_strides=True)
+        calls = self._pass(batch, any_strides=False)
+        self._any_strides = False
+        return calls
+
+    def _pass(self, batch: Batch, *, any_strides: bool) -> list[Call]:
         calls: list[tuple[nn.Module, list[Tensor]]] = []
         edges: list[GradientEdge] = []
 
@@ -112,10 +131,8 @@ class Layerwise(OneByOne):
                 edges.append(get_gradient_edge(output))
             return output
 
-        hooks = [layer.register_forward_hook(note) for layer in self._layers]
-        for pool in self._pools:  # On a CPU, pooling is up to ten times as quick channels-last.
-            hooks.append(pool.register_forward_pre_hook(lambda _, inputs: _last(*inputs)))
-            hooks.append(pool.register_forward_hook(lambda _, __, output: output.contiguous()))
+        hooks = self._images.attach(any_strides=any_strides)
+        hooks += [layer.register_forward_hook(note) for layer in self._layers]
         try:
             loss = self._summed_loss(forward(self.model, batch[0]), batch[1])
         finally:
@@ -157,10 +174,11 @@ def _plainly_padded(layer: nn.Conv2d) -> bool:
 def _convolution_gradients(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> dict[Any, Tensor]:
     """As one convolution with a group for each example, which is quicker than unfolding."""
     count, (filters, *kernel) = len(back), layer.weight.shape
+    narrow = inputs.is_cpu and kernel[0] < NARROW
     weight = conv2d_weight(
-        inputs.flatten(0, 1)[None],
+        as_one_image(inputs, channels_last=narrow),
         (count * filters, *kernel),
-        back.flatten(0, 1)[None],
+        as_one_image(back, channels_last=narrow),
         layer.stride,
         layer.padding,
         layer.dilation,
@@ -169,11 +187,10 @@ def _convolution_gradients(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> di
     return {layer.weight: weight.unflatten(0, (count, filters)), layer.bias: back.sum((2, 3))}
 
 
-def _last(images: Tensor) -> Tensor:
-    return images.contiguous(memory_format=torch.channels_last)
-
-
 def _squares(rows: Tensor) -> Tensor:
-    return (
-        Dense(rows.flatten(1).to(torch.promote_types(rows.dtype, torch.float32))).norms().square()
-    )
+    """Each row's squared norm, in float64."""
+    rows = rows.reshape(len(rows), -1)
+    if rows.numel() <= _FEW_NUMBERS:
+        norms: Tensor = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)
+        return norms.square()
+    return Dense(rows.to(torch.promote_types(rows.dtype, torch.float32))).norms().square()

@@ -53,14 +53,16 @@ class CentralPrivacy(Stage):
         if self.fixed_clip is None:
             multiplier /= math.sqrt(1 - COUNT_SHARE)
             self._adapt(norms, round_number)
-        return self.noise.added(total, multiplier * clip, "sum", round_number) / self.denominator
+        noisy = total.clone()
+        self.noise.add(noisy, multiplier * clip, "sum", round_number)
+        return noisy.div_(self.denominator)
 
     def _adapt(self, norms: Sequence[float], round_number: int) -> None:
         # Each voter adds ±1/2 and an absent client nothing, so the count's sensitivity is 1/2.
         clip = self.clip
         count = sum(0.5 if norm <= clip else -0.5 for norm in norms)
         deviation = self.noise_multiplier / (2 * math.sqrt(COUNT_SHARE))
-        count += deviation * self.noise.generator("count", round_number).standard_normal()
+        count += deviation * float(self.noise.stream("count", round_number).normals(1)[0])
         unclipped = 0.5 + count / self.denominator
         # In a small cohort the count is mostly noise: move slowly then, or the bound would wander.
         rate = (

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from strategies.matrix import Dense
 from strategies.privacy.clipping import clip_factors
 from strategies.privacy.noise import Noise
 from strategies.updates import Sender, Updates
@@ -17,11 +18,15 @@ def privatise(
     Any two data sets give clipped updates at most `2 × clip` apart. An update that is not finite
     counts as zero, and every sender reports one example and no loss: all else would tell.
     """
-    factors = clip_factors(updates.matrix.norms(), clip).tolist()
-    released = []
-    for sender, row, factor, multiplier in zip(
-        updates.senders, updates.values, factors, multipliers, strict=True
+    values = updates.values  # Made once: the matrix may compute it on demand.
+    factors = clip_factors(Dense(values).norms(), clip).tolist()
+    released = torch.empty(values.shape, dtype=values.dtype, device=values.device)
+    for sender, row, factor, multiplier, sent in zip(
+        updates.senders, values, factors, multipliers, released, strict=True
     ):
-        clipped = row * factor if factor else torch.zeros_like(row)
-        released.append(noise.added(clipped, multiplier * clip, "local", round_number, sender.name))
-    return Updates.of([Sender(sender.name, 1) for sender in updates.senders], torch.stack(released))
+        if factor:
+            torch.mul(row, factor, out=sent)
+        else:
+            sent.zero_()
+        noise.add(sent, multiplier * clip, "local", round_number, sender.name)
+    return Updates.of([Sender(sender.name, 1) for sender in updates.senders], released)

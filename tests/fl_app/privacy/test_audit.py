@@ -55,8 +55,8 @@ def test_the_audit_finds_most_of_the_claimed_epsilon_and_no_more(run, scalar, mo
 
 @pytest.mark.parametrize("mode", WORLDS)
 def test_the_audit_catches_too_little_noise(run, scalar, mode, monkeypatch):
-    added = Noise.added
-    monkeypatch.setattr(Noise, "added", lambda s, v, size, *key: added(s, v, size / 2, *key))
+    add = Noise.add
+    monkeypatch.setattr(Noise, "add", lambda s, v, size, *key: add(s, v, size / 2, *key))
     found, claimed = audit(run, scalar, mode)
     assert found > claimed
 

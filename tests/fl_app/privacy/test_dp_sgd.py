@@ -37,6 +37,19 @@ class Centred(nn.Module):
         return inputs - inputs.mean(0) / 2
 
 
+class Viewed(nn.Module):
+    def forward(self, images):
+        return images.view(len(images), -1)
+
+
+class Accumulating(nn.Linear):
+    """Takes a backward pass of its own, which nothing clips."""
+
+    def forward(self, inputs):
+        (1000 * self.weight.sum()).backward()
+        return super().forward(inputs)
+
+
 def twice():
     layer = nn.Linear(4, 4)
     return nn.Sequential(layer, nn.Tanh(), layer)
@@ -61,10 +74,15 @@ def chain(*layers):
 
 IMAGES, ROWS = (2, 6, 6), (4,)
 CNN = [(nn.Conv2d, 2, 4, 3), (nn.GroupNorm, 2, 4), (nn.ReLU,), (nn.MaxPool2d, 2), (nn.Flatten,)]
+WIDE = [(nn.Conv2d, 2, 16, 2), (nn.Tanh,), (nn.MaxPool2d, 2, 1), (nn.Conv2d, 16, 16, 3)]
+SAME = (nn.Conv2d, 16, 1, 3, 1, "same")
 MODELS = {
     "mlp": (chain((nn.Linear, 4, 8), (nn.ReLU, True), (nn.Linear, 8, 4)), ROWS),
     "cnn": (chain(*CNN, (nn.Linear, 16, 4)), IMAGES),
     "strided": (chain((nn.Conv2d, 2, 4, 3, 2, 1, 2, 2), (nn.Flatten,), (nn.Linear, 16, 4)), IMAGES),
+    "wide": (chain(*WIDE, (nn.ReLU, True), SAME, (nn.Flatten,)), IMAGES),
+    "viewed": (chain(*CNN[:-1], (nn.Conv2d, 4, 2, 1), (Viewed,), (nn.Linear, 8, 4)), IMAGES),
+    "viewed, wide": (chain(*WIDE, (nn.MaxPool2d, 1), (Viewed,), (nn.Linear, 64, 4)), IMAGES),
     "sequence": (chain((nn.Linear, 4, 2), (nn.ReLU, True), (nn.Flatten,)), (2, 4)),
     "own layer": (chain((nn.Linear, 4, 4), (Scaled,)), ROWS),
     "used twice": (twice, ROWS),
@@ -74,7 +92,7 @@ MODELS = {
 }
 
 
-def step(build, shape, *, loss=None, spoil=False, multiplier=1e-12, batch=SIZE):
+def step(build, shape, *, loss=None, spoil=False, multiplier=1e-12, batch=SIZE, **more):
     """The gradient of one DP-SGD step on all of a client's examples, with its participant."""
     torch.manual_seed(0)
     inputs = torch.randn(SIZE, *shape) if shape else torch.randint(4, (SIZE, 3))
@@ -82,7 +100,7 @@ def step(build, shape, *, loss=None, spoil=False, multiplier=1e-12, batch=SIZE):
     data = TensorDataset(inputs, torch.randint(4, (SIZE,)))
     methods = {"model": lambda _: build(), "client_data": lambda *_: data}
     kind = type("Given", (Task,), methods | ({"loss": staticmethod(loss)} if loss else {}))
-    settings = {"privacy.mode": "record", "privacy.epsilon": 1, "privacy.clip": CLIP}
+    settings = {"privacy.mode": "record", "privacy.epsilon": 1, "privacy.clip": CLIP} | more
     config = load_config(settings | {"train.batch-size": batch, "train.learning-rate": 1})
     participant = Participant(kind(config), None)
     start = copy.deepcopy(participant.model)
@@ -134,6 +152,23 @@ def test_dropouts_masks_do_not_follow_the_seed():
     dropping = chain((nn.Linear, 4, 64), (nn.Dropout, 0.5), (nn.Linear, 64, 4))
     one, other = (step(dropping, ROWS)[0] for _ in range(2))
     assert (one - other).norm() > 0.1 * one.norm()
+
+
+def test_a_models_own_backward_pass_does_not_reach_the_sum():
+    found, *_ = step(chain((Accumulating, 4, 4)), ROWS, batch=SIZE // 2)
+    assert found.norm() <= 2 * SIZE * CLIP / (SIZE // 2)
+
+
+def test_steps_sample_examples_independently_and_have_seeds_of_their_own():
+    settings = {"train.epochs": 400, "privacy.reproducible-noise": True}
+    *_, participant = step(*MODELS["mlp"], **settings)
+    job = participant.job(Assignment(1, {}), Client("a"))
+    batches, seeds = zip(*participant.trainer._secret_steps(job, 3), strict=True)
+    assert len(set(seeds)) == 3 * 400
+    taken = np.array([np.bincount(rows, minlength=SIZE) for rows in batches]).reshape(400, -1)
+    assert taken.max() == 1
+    assert taken.mean(0) == pytest.approx(1 / 3, abs=0.1)
+    assert np.corrcoef(taken.T) == pytest.approx(np.eye(3 * SIZE), abs=0.22)
 
 
 @pytest.mark.parametrize("batch", [SIZE, 1])
