@@ -16,6 +16,9 @@ from strategies import randomness
 from strategies.layout import Layout, Weights
 from strategies.updates import Rejection, Sender, Updates
 
+# Small updates go on in batches of this size, since each batch has a fixed cost.
+_BATCH_ELEMENTS = 1 << 21
+
 
 class _PlainSgd:
     """As much of an optimiser as our own steps use.
@@ -59,21 +62,31 @@ class PerClientTrainer:
     def train(self, weights: Weights, jobs: Sequence[Job]) -> Iterator[Updates | Rejection]:
         device = next(iter(self.parameters.values())).device
         weights = {name: tensor.to(device) for name, tensor in weights.items()}
-        for job in jobs:
-            self.layout.load(self.model, weights)
-            self.model.train()
-            seed_globals(randomness.integer("dropout", *job.key))
-            try:
-                loss = self._steps(job, self._optimizer(weights, job))
-            except Exception as error:  # The user's model or data: one client's failure.
-                yield Rejection(job.name, f"error: {self.explain(error)}")
-                continue
-            finally:
-                for name, first in self._kept.items():
-                    self.model.get_buffer(name).copy_(first)
-            update = torch.empty(1, self.layout.size, dtype=self.layout.dtype, device=device)
-            self.layout.subtract(self.layout.tensors(self.model), weights, out=update[0])
-            yield Updates.of([Sender(job.name, job.count, loss)], update)
+        together = max(1, _BATCH_ELEMENTS // max(1, self.layout.size))
+        for first in range(0, len(jobs), together):
+            some, senders = jobs[first : first + together], list[Sender]()
+            rows = torch.empty(len(some), self.layout.size, dtype=self.layout.dtype, device=device)
+            for job in some:
+                if isinstance(result := self._train(weights, job), Rejection):
+                    yield result
+                    continue
+                self.layout.subtract(self.layout.tensors(self.model), weights, rows[len(senders)])
+                senders.append(result)
+            if senders:
+                yield Updates.of(senders, rows[: len(senders)])
+
+    def _train(self, weights: Weights, job: Job) -> Sender | Rejection:
+        """Leave a client's trained weights in the model."""
+        self.layout.load(self.model, weights)
+        self.model.train()
+        seed_globals(randomness.integer("dropout", *job.key))
+        try:
+            return Sender(job.name, job.count, self._steps(job, self._optimizer(weights, job)))
+        except Exception as error:  # The user's model or data: one client's failure.
+            return Rejection(job.name, f"error: {self.explain(error)}")
+        finally:
+            for name, first in self._kept.items():
+                self.model.get_buffer(name).copy_(first)
 
     def _steps(self, job: Job, optimizer: Optimizer) -> float | None:
         """Run a job's steps, and return the mean loss."""
