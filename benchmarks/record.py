@@ -20,11 +20,11 @@ from fl_app.config import load_config
 from fl_app.tasks.catalogue import build_model, build_task
 from simulation import simulate
 
-ROUNDS = 6
+ROUNDS = 4
 TANH_CNN = f"{Path(__file__).parent / 'dp_sgd' / 'tanh_cnn.py'}:tanh_cnn"
 WORKLOADS = [  # Model, batch size, examples.
     ("mlp", 10, 600),
-    ("mlp", 256, 1536),
+    ("mlp", 256, 6000),
     ("cnn", 64, 3000),
     (TANH_CNN, 2048, 4096),
 ]

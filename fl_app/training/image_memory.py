@@ -40,9 +40,11 @@ class ImageMemory:
         self._channels = images.shape[1]
         if self._channels < NARROW:
             return as_one_image(images, channels_last=True)
-        return images.contiguous(memory_format=torch.channels_last)
+        return _channels_last(images)
 
     def _after_pool(self, _: nn.Module, __: object, images: Tensor) -> Tensor:
+        if images.requires_grad:  # The backward pass picks its kernel by the gradient's order.
+            images.register_hook(_channels_last)
         if self._channels < NARROW:
             return images.reshape(-1, self._channels, *images.shape[2:]).contiguous()
         return images if self._any_strides else images.contiguous()
@@ -57,7 +59,11 @@ def as_one_image(images: Tensor, *, channels_last: bool) -> Tensor:
 
 def _after_convolution(_: nn.Module, __: object, images: Tensor) -> Tensor:
     if images.shape[1] >= NARROW:
-        return images.contiguous(memory_format=torch.channels_last)
+        return _channels_last(images)
     dtype, device = images.dtype, images.device
     room = torch.empty_permuted(images.shape, _SIDE_BY_SIDE, dtype=dtype, device=device)
     return room.copy_(images)
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    return images.contiguous(memory_format=torch.channels_last)

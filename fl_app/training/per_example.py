@@ -183,7 +183,7 @@ def _convolution_gradients(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> di
         layer.padding,
         layer.dilation,
         count * layer.groups,
-    )
+    ).contiguous()
     return {layer.weight: weight.unflatten(0, (count, filters)), layer.bias: back.sum((2, 3))}
 
 

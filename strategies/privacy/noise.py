@@ -14,8 +14,8 @@ from strategies import randomness
 
 _KEY_BYTES = 16
 _SLACK = 16  # The cipher may ask for a block more room than it fills.
-# So many numbers stay in the cache, and are too few for torch to wake its threads for.
-_TILE = 1 << 15
+# So many numbers stay in the cache, and hide the cost of the calls that make them.
+_TILE = 1 << 16
 # Above this, a uniform number made of 63 bits still has 43 significant ones.
 _SMALLEST_UNIFORM = 2.0**-20
 
