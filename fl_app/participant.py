@@ -77,8 +77,6 @@ class Participant:
                 if not assignment.noise.get(client.name, 0) > 0:
                     raise UserError(f"{client.name} was given no noise multiplier")
         results = self._trained(assignment, clients)
-        if self._variates:
-            results = self._variates.remember(assignment, results)
         if self.config.privacy.mode == "local":
             results = self._privatised(assignment, results)
         return results
@@ -120,7 +118,10 @@ class Participant:
             else:
                 jobs.append(job)
         if jobs:
-            yield from self.trainer.train(assignment.weights, jobs)
+            results = self.trainer.train(assignment.weights, jobs)
+            if self._variates:
+                results = self._variates.remember(assignment, jobs, results)
+            yield from results
 
     def _privatised(
         self, assignment: Assignment, results: Iterable[Updates | Rejection]

@@ -30,7 +30,7 @@ class Scaffold:
 
     def client_variate(self, correction: Tensor, update: Tensor, count: float) -> Tensor:
         """A client's next `c_i`, after it trained with `correction`, which is `c − c_i`."""
-        return -correction - update * self.inverse_distance(count)
+        return (update * -self.inverse_distance(count)).sub_(correction)
 
 
 class ServerControl(Stage):
