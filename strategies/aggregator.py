@@ -51,20 +51,32 @@ class Aggregator:
         return Intake(self.mean, clip, self.control.schedule if self.control else None, measure)
 
     def finish(
-        self, layout: Layout, weights: Weights, tally: Tally, round_number: int, population: int
+        self,
+        layout: Layout,
+        weights: Weights,
+        tally: Tally,
+        round_number: int,
+        population: int,
+        *,
+        in_place: bool = False,
     ) -> Outcome:
-        """Move the weights by a round's tally, or leave them and every stage as they were."""
+        """Move the weights by a round's tally, or leave them and every stage as they were.
+
+        With `in_place`, the tally's total is used up, and the new weights may lie in its memory.
+        For a large model, fresh memory costs more than the arithmetic.
+        """
         if shortfall := self._shortfall(len(tally.voters)):
             return Outcome(weights, shortfall)
         if not layout.size:
             return Outcome(weights, "the model has no numbers to move")
         before = self.state()
         device = weights[layout.entries[0].name].device
-        update = self._combine(layout, tally, round_number).to(device)
+        update = self._combine(layout, tally, round_number, in_place).to(device)
         step = self.optimizer.step(update[: layout.trained])
         if layout.trained < layout.size:
             step = torch.cat([step, update[layout.trained :]])
-        moved = layout.add(weights, step)
+        kept = self.optimizer.state or self.mean is None  # A stage may hold on to the step.
+        moved = layout.add(weights, step, in_place=in_place and not kept)
         if self.control and tally.control is not None:
             self.control.advance(tally.control[: layout.trained], len(tally.voters), population)
         if not all(map(all_finite, [*moved.values(), *self.state().values()])):
@@ -92,13 +104,14 @@ class Aggregator:
             return f"too few voters: the rule needs {self.rule.least_voters}, and had {voters}"
         return None
 
-    def _combine(self, layout: Layout, tally: Tally, round_number: int) -> Tensor:
+    def _combine(self, layout: Layout, tally: Tally, round_number: int, in_place: bool) -> Tensor:
         if self.mean is None:
             return self._combine_cohort(layout, Updates.join(tally.kept))
         total = torch.zeros(layout.size, dtype=layout.dtype) if tally.total is None else tally.total
         if self.privacy:
             return self.privacy.release(total / self.mean.cap, tally.norms, round_number)
-        return total / float(self.mean.weights(tally.voters).sum())
+        weight = float(self.mean.weights(tally.voters).sum())
+        return total.div_(weight) if in_place else total / weight
 
     def _combine_cohort(self, layout: Layout, updates: Updates) -> Tensor:
         width = layout.size if self.rule.coordinatewise else layout.trained

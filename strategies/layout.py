@@ -16,6 +16,8 @@ Weights = dict[str, Tensor]
 
 # A bare state dict does not say which tensors are buffers; these are torch's own names for them.
 _STATISTICS = ("running_mean", "running_var")
+# So many numbers are tested at a time, with a mask that stays in the cache.
+_RUN = 1 << 18
 
 
 class Kind(IntEnum):
@@ -124,13 +126,14 @@ class Layout:
             dtype = self._exact(entry)
             torch.sub(new[entry.name].to(dtype), old[entry.name].to(dtype), out=view)
 
-    def add(self, weights: Weights, step: Tensor) -> Weights:
-        """New weights, moved by the flat `step`, in their own dtypes."""
+    def add(self, weights: Weights, step: Tensor, *, in_place: bool = False) -> Weights:
+        """New weights, moved by the flat `step`, in their own dtypes; if `in_place`, over it."""
         moved = {}
         for entry, view in zip(self.entries, self.split(step).values(), strict=True):
             dtype = self._exact(entry)
             change = view.round().to(dtype) if entry.kind is Kind.INTEGER_BUFFER else view
-            moved[entry.name] = (weights[entry.name].to(dtype) + change).to(entry.dtype)
+            old = weights[entry.name].to(dtype)
+            moved[entry.name] = (change.add_(old) if in_place else old + change).to(entry.dtype)
         return moved
 
     def _exact(self, entry: Entry) -> torch.dtype:
@@ -142,7 +145,8 @@ def all_finite(tensor: Tensor) -> bool:
     """Whether a tensor is free of NaN and Inf."""
     if tensor.device.type == "cpu" and tensor.dtype is not torch.bfloat16:
         # Quicker than torch, whose threads would also go on spinning beside those that sum next.
-        return bool(np.isfinite(tensor.detach().numpy()).all())
+        values = tensor.detach().numpy().ravel("K")
+        return all(np.isfinite(values[at : at + _RUN]).all() for at in range(0, len(values), _RUN))
     return bool(tensor.isfinite().all())
 
 

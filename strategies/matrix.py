@@ -1,5 +1,6 @@
 """Clients' updates as a matrix with one row a client, which need never be in memory whole."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -25,6 +26,9 @@ _NORM_RUN = 256
 
 class Matrix(ABC):
     """A `[rows, width]` matrix read in column blocks. Subclasses may compute its parts faster."""
+
+    gathered = False
+    """Whether `columns` always gives a copy, which this class may then write to."""
 
     def __init__(self, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
         self.rows, self.width, self.dtype, self.device = rows, width, dtype, device
@@ -69,15 +73,18 @@ class Matrix(ABC):
         Moving the origin keeps distances, and keeps small ones from drowning in rounding.
         """
 
-        def products(block: Tensor) -> Tensor:
-            typical = block[torch.linalg.vector_norm(block, dim=1).median(0).indices]
-            result = _products(torch.sub(block, typical, out=memory.empty_like(block)))
-            # No product is larger than the largest square.
-            overflowed = not result.diagonal().sum().isfinite()
-            return _products(block.double() - typical) if overflowed else result
-
         def summed(block: Tensor, _: slice) -> Tensor:
-            return sum(map(products, _tiles(block)), torch.zeros_like(total))
+            lengths = torch.linalg.vector_norm(block, dim=1)
+            typical = block[lengths.median(0).indices].clone()
+            if float(lengths.max()) < longest:
+                room = block if self.gathered else memory.empty_like(block)
+                moved = torch.sub(block, typical, out=room)
+            else:
+                moved = block.double() - typical
+            return sum(map(_products, _tiles(moved)), torch.zeros_like(total))
+
+        # Moving the origin at most doubles a length, and no product exceeds the largest square.
+        longest = math.sqrt(torch.finfo(self.dtype).max) / 4
 
         total = torch.zeros(self.rows, self.rows, dtype=torch.float64, device=self.device)
         for spans in _waves(self._spans()):
@@ -133,6 +140,8 @@ class Dense(Matrix):
 
 class Stacked(Matrix):
     """Several matrices, one below another."""
+
+    gathered = True
 
     def __init__(self, parts: Sequence[Matrix]) -> None:
         first = parts[0]

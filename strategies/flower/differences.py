@@ -13,7 +13,7 @@ from strategies.matrix import Matrix
 from strategies.threads import in_parallel
 
 # A sum takes this many rows and columns at a time, which stay in the cache.
-_SUM_ROWS, _SUM_COLUMNS = 4, 1 << 17
+_SUM_ROWS, _SUM_COLUMNS = 4, 1 << 18
 
 
 class Differences(Matrix):
@@ -21,6 +21,8 @@ class Differences(Matrix):
 
     Each of `models`, and `base`, holds one flat tensor for each entry of the layout.
     """
+
+    gathered = True
 
     def __init__(self, models: list[list[Tensor]], base: list[Tensor], layout: Layout) -> None:
         super().__init__(len(models), layout.size, layout.dtype, torch.device("cpu"))

@@ -95,7 +95,10 @@ class RuleStrategy(FlowerFedAvg):
         layout = self._layout(weights)
         results = read_replies(messages.items(), layout, weights, self.weighted_by_key)
         tally = self.aggregator.intake().take_all(results, reused=False)
-        return tally, self.aggregator.finish(layout, weights, tally, round_number, self._population)
+        outcome = self.aggregator.finish(
+            layout, weights, tally, round_number, self._population, in_place=True
+        )
+        return tally, outcome
 
     def _metrics(
         self, function: Callable[[list[RecordDict], str], MetricRecord], contents: list[RecordDict]

@@ -123,3 +123,30 @@ def test_the_number_of_cores_changes_no_bit(monkeypatch):
         monkeypatch.setattr(threads, "_CORES", cores)
         results.append(rules.NearestMixing(rules.GeometricMedian()).combine(updates))
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.5])
+def test_working_in_place_changes_no_bit_and_no_state(momentum):
+    def run(in_place):
+        aggregator = Aggregator(rules.Mean(), optimizers.Sgd(1.0, momentum))
+        weights = {"weight": torch.ones(2, 2), "bias": torch.ones(2, dtype=torch.float16)}
+        layout = Layout.of_weights(weights)
+        for seed in range(3):
+            tally = aggregator.intake().take_all([batch(seed)])
+            weights = aggregator.finish(layout, weights, tally, seed, 9, in_place=in_place).weights
+        return weights | aggregator.state()
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("scale", [1.0, 1e30])
+def test_inner_products_give_the_distances_and_leave_the_updates_alone(parts, scale):
+    values = batch(0, 10, 50).values * scale
+    kept = values.clone()
+    whole = matrix.Stacked([matrix.Dense(part) for part in values.chunk(parts)])
+    gram = (whole if parts > 1 else whole.parts[0]).gram()
+    squares = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
+    expected = (kept.double()[:, None] - kept).square().sum(2)
+    torch.testing.assert_close(squares, expected, rtol=1e-5, atol=0)
+    assert torch.equal(values, kept)
