@@ -119,9 +119,11 @@ def _holds_numbers(tables: Sequence[Table], name: str) -> bool:
 
 
 def _numbers(tables: Sequence[Table], name: str) -> NDArray[np.float64]:
+    parts = []
     for table in tables:
-        table.refuse(name, np.abs(table.numbers(name)) > 1e100, "too large to scale")
-    values: NDArray[np.float64] = np.concatenate([table.numbers(name) for table in tables])
+        parts.append(table.numbers(name))
+        table.refuse(name, np.abs(parts[-1]) > 1e100, "too large to scale")
+    values: NDArray[np.float64] = np.concatenate(parts)
     return values[~np.isnan(values)]
 
 

@@ -195,11 +195,12 @@ def _check_size(path: Path, rows: int, columns: int) -> None:
 
 def _coded(blocks: Iterable[pl.Series], width: int) -> tuple[NDArray[np.uint32], pl.Series]:
     """Blocks of cells, row after row, as `Table.cells` and `Table.texts`."""
-    cells, texts, known = [np.empty(0, np.uint32)], [pl.Series(dtype=pl.String)], 0
+    cells, texts, known = [np.empty((0, width), np.uint32)], [pl.Series(dtype=pl.String)], 0
     for block in blocks:
         distinct = block.unique(maintain_order=True)
         indices = pl.int_range(known, known + len(distinct), dtype=pl.UInt32, eager=True)
-        cells.append(block.replace_strict(distinct, indices).to_numpy())
+        cells.append(block.replace_strict(distinct, indices).to_numpy().reshape(-1, width))
         texts.append(distinct.str.strip_chars())
         known += len(distinct)
-    return np.concatenate(cells).reshape(-1, width), pl.concat(texts).rechunk()
+    by_column = np.empty((sum(map(len, cells)), width), np.uint32, order="F")
+    return np.concatenate(cells, out=by_column), pl.concat(texts).rechunk()

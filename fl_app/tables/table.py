@@ -39,7 +39,7 @@ class Table:
     path: Path
     header: tuple[str, ...]
     cells: NDArray[np.uint32]
-    """Shape (rows, columns)."""
+    """Shape (rows, columns), with each column contiguous, as it is read."""
     texts: pl.Series
     numerals: Numerals
     """What each of `texts` is as a number."""
@@ -61,7 +61,7 @@ class Table:
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """A column as numbers, with NaN for a missing value."""
-        cells = self.column(name)
+        cells = self.column(name).astype(np.intp)  # Or each lookup converts them again.
         values = self.numerals.values[cells]
         self.refuse(
             name,
