@@ -14,8 +14,13 @@ from unittest.mock import patch
 
 from ray._private import node, ray_constants, services
 
-ENVIRONMENT = {"RAY_enable_worker_prestart": "1", "RAY_prestart_worker_first_driver": "0"}
-"""Workers start with the raylet, and `ray.init` does not wait for them."""
+ENVIRONMENT = {
+    # Workers start with the raylet, and `ray.init` does not wait for them.
+    "RAY_enable_worker_prestart": "1",
+    "RAY_prestart_worker_first_driver": "0",
+    # By default a second's worth of dead objects piles up, and each new one faults in fresh pages.
+    "RAY_free_objects_period_milliseconds": "0",
+}
 
 _raylet: Any = sys.modules["ray._raylet"]
 _AGENT_PORTS = "METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"
