@@ -4,6 +4,8 @@ On a CPU, pooling is up to ten times as quick with the channels last, if there a
 fill a vector register. Where there are too few, the examples stand side by side and count as more.
 """
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -18,8 +20,14 @@ class ImageMemory:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules()) if next(model.parameters()).is_cpu else []
-        self._convolutions = [m for m in modules if type(m) is nn.Conv2d]
         self._pools = [m for m in modules if type(m) is nn.MaxPool2d and not m.return_indices]
+        # Only pooling repays the change. A wrong guess at the layers' order costs time alone.
+        layers = [m for m in modules if m in self._pools or list(m.parameters(recurse=False))]
+        self._convolutions = [
+            layer
+            for layer, following in itertools.pairwise(layers)
+            if type(layer) is nn.Conv2d and following in self._pools
+        ]
         self._channels, self._any_strides = 0, False
 
     def attach(self, *, any_strides: bool) -> list[RemovableHandle]:
