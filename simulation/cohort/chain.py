@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from fl_app.tasks.task import Task
 from simulation.cohort.descent import Descent
-from simulation.cohort.layers import Group, in_lanes
+from simulation.cohort.lanes import in_lanes
+from simulation.cohort.layers import Group
 from simulation.cohort.lineup import Lineup
 from simulation.cohort.losses import Losses
 from simulation.cohort.parameters import Changes
@@ -44,7 +45,7 @@ class Chain:
         for name in self.buffers.keys() & weights.keys():
             self.buffers[name].copy_(weights[name])
         corrections = {} if lineup.corrections is None else self.layout.split(lineup.corrections)
-        group = Group(lineup, self.descent, weights, self.frozen, corrections)
+        group = Group(lineup, self.descent, weights, self.frozen | self.buffers, corrections)
         totals, untrained = lineup.like.new_zeros(len(lineup.jobs)), 0
         for group.step, group.clients in enumerate(np.count_nonzero(lineup.sizes, axis=1).tolist()):
             clients = slice(group.clients)
@@ -61,4 +62,5 @@ class Chain:
             values = in_lanes(errors, len(values))
             while len(ways_back) > untrained:
                 values = ways_back.pop()(values, len(ways_back) > untrained)
-        return Changes(group.changes, self.layout, len(lineup.jobs)), totals
+        travelling = {name: own for name, own in group.buffers.items() if name in weights}
+        return Changes(group.changes | travelling, self.layout, len(lineup.jobs)), totals

@@ -3,8 +3,7 @@
 import copy
 import pickle
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +23,7 @@ from simulation.cohort.descent import Descent
 from simulation.cohort.dropout import KeyedDropout
 from simulation.cohort.kernels import Kernels, KernelTrainer
 from simulation.cohort.lineup import Lineup
+from simulation.cohort.recognition import buffers_kept
 from simulation.cohort.trainer import CohortTrainer, Engine, Unbatchable
 from simulation.cohort.vectorised import Vectorised
 from strategies.layout import Layout
@@ -89,7 +89,7 @@ def checked_engine(
 
     model.train()
     unseen = _python_state(task, model)
-    with _buffers_kept(model):
+    with buffers_kept(model):
         probe = kind(task, model, layout, Descent(rate=1.0), inputs)
         updates, _ = probe.train(layout.tensors(model), lineup)
         expected = _module_step(task, model, layout, (inputs, target), lineup.seeds[0, 0])
@@ -122,19 +122,9 @@ def _rehearse(task: Task, model: nn.Module, sample: Job) -> object:
     seed_globals(0)  # A data set may augment its examples at random.
     inputs, target = to_model(take(sample.data, sample.batches[0]), next(model.parameters()))
     model.zero_grad()
-    with _buffers_kept(model):
+    with buffers_kept(model):
         task.loss(forward(model.train(), inputs), target).backward()
     return inputs
-
-
-@contextmanager
-def _buffers_kept(model: nn.Module) -> Iterator[None]:
-    first = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    try:
-        yield
-    finally:
-        for name, buffer in first.items():
-            model.get_buffer(name).copy_(buffer)
 
 
 def _channels_last(model: nn.Module) -> nn.Module:

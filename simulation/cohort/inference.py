@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from fl_app.tasks.examples import take, to_model
 from fl_app.training.jobs import Job
 from simulation.cohort.descent import Descent
-from simulation.cohort.layers import Dropout, Group
+from simulation.cohort.layers import Group, Layer
 from simulation.cohort.lineup import Lineup
+from simulation.cohort.norms import BatchNorm, Count
 from simulation.cohort.recognition import recognise
+from simulation.cohort.stateless import Dropout
 
 _LANES = 8
 
@@ -29,6 +31,7 @@ class _InLanes(nn.Module):
         (inputs,) = args
         assert isinstance(inputs, Tensor)
         weights = {name: parameter.data for name, parameter in self.model.named_parameters()}
+        weights |= dict(self.model.named_buffers())
         group = Group(self.lineup, Descent(0), {}, weights, {}, clients=_LANES)
         padding = inputs[-1:].expand(-len(inputs) % _LANES, *self.shape)
         values = torch.cat([inputs, padding]) if len(padding) else inputs
@@ -52,4 +55,10 @@ def for_evaluation(model: nn.Module, sample: Job) -> nn.Module:
             same = (found - expected).norm() <= 1e-4 * expected.norm()
     except Exception:  # Not a chain, whatever the reason.
         return model
-    return lanes if same and not any(isinstance(x, Dropout) for x in lanes.layers) else model
+    return lanes if same and all(map(_per_example, lanes.layers)) else model
+
+
+def _per_example(layer: Layer) -> bool:
+    return not (
+        isinstance(layer, Dropout | Count) or (isinstance(layer, BatchNorm) and layer.training)
+    )

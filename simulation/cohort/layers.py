@@ -1,18 +1,15 @@
 """Layers that take a group of clients forward and back, and update their weights on the way back.
 
-Activations are `[lanes, examples, ...]`, with whichever strides the layer before found fastest. A
-lane is a client's batch or, from a convolution to the next reshape, one of its equal parts. No
-layer mixes clients or examples.
+No layer mixes clients. `lanes.py` describes their activations.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from simulation.cohort import dropout
 from simulation.cohort.descent import Descent
 from simulation.cohort.lineup import Lineup
 from simulation.cohort.parameters import Copies, Factors, Mixed, cheapest
@@ -31,11 +28,13 @@ class Group:
     weights: Weights
     """The global weights that are trained."""
     frozen: Weights
+    """The other parameters, and the buffers."""
     corrections: Weights
     step: int = 0
     clients: int = 0
     """How many of the first clients take this step."""
     changes: dict[str, Copies | Factors | Mixed] = field(default_factory=dict)
+    buffers: dict[str, Copies] = field(default_factory=dict)
 
     def copies(self, name: str, arrange: Callable[[Tensor], Tensor] = Tensor.contiguous) -> Copies:
         """The clients' copies of a parameter, laid out in memory by `arrange`."""
@@ -56,6 +55,18 @@ class Group:
             self.changes[name] = cheapest(origin, self.lineup, self.descent)
         return self.changes.get(name) or self.copies(name)
 
+    def tracked(self, name: str) -> Tensor:
+        """The clients' copies of a buffer, to be changed in place. A counter's start from zero."""
+        if name not in self.buffers:
+            first = self.frozen[name]
+            origin = (
+                first.clone()
+                if first.is_floating_point()
+                else self.lineup.like.new_zeros(first.shape)
+            )
+            self.buffers[name] = Copies(origin, len(self.lineup.jobs), Descent(0), None)
+        return self.buffers[name].value
+
     def by_lane(self, values: Tensor, lanes: int) -> Tensor:
         """Each lane's row of a tensor with a row a client. Rows keep their strides."""
         values, parts = values[: self.clients], lanes // self.clients
@@ -69,11 +80,6 @@ class Group:
     def by_client(self, rows: Tensor) -> Tensor:
         """The sum of each client's rows, of a tensor with a row a lane."""
         return rows if len(rows) == self.clients else rows.unflatten(0, (self.clients, -1)).sum(1)
-
-
-def in_lanes(values: Tensor, lanes: int) -> Tensor:
-    """The same examples, in the same order, in so many lanes."""
-    return values if len(values) == lanes else values.reshape(lanes, -1, *values.shape[2:])
 
 
 class Layer(Protocol):
@@ -117,67 +123,16 @@ class Bias:
         return inputs.add_(group.by_lane(bias.value, len(inputs)).view(shape)), backward
 
 
-@dataclass(frozen=True)
-class Relu:
-    """The rectifier."""
+def differentiated(
+    function: Callable[..., Tensor], **tensors: Tensor
+) -> tuple[Tensor, Callable[[Tensor], dict[str, Tensor]]]:
+    """`function(**tensors)`, and autograd's way from errors at that to those at the tensors."""
+    leaves = {name: t.detach().requires_grad_(t.is_floating_point()) for name, t in tensors.items()}
+    with torch.enable_grad():
+        output = function(**leaves)
 
-    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
-        output = inputs.relu()
+    def back(errors: Tensor) -> dict[str, Tensor]:
+        gradients = torch.autograd.grad(output, list(leaves.values()), errors)
+        return dict(zip(leaves, gradients, strict=True))
 
-        def backward(errors: Tensor, _: bool) -> Tensor:
-            # The result has the strides of the output, which the layer before likes.
-            gate = torch.ops.aten.threshold_backward
-            before: Tensor = gate(errors, output, 0, grad_input=torch.empty_like(output))
-            return before
-
-        return output, backward
-
-
-@dataclass(frozen=True)
-class Reshape:
-    """Gives each example another shape."""
-
-    shape: tuple[int, ...]
-
-    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
-        output = inputs.reshape(group.clients, -1, *self.shape)
-        return output, lambda errors, _: errors.reshape(inputs.shape)
-
-
-@dataclass(frozen=True)
-class Dropout:
-    """The chain's dropout number `site`."""
-
-    function: Callable[..., Any]
-    rate: float
-    site: int
-
-    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
-        seeds = group.lineup.seeds[group.step, : group.clients]
-        examples = len(inputs) * inputs.shape[1] // group.clients
-        shape = dropout.mask_shape(self.function, (examples, *inputs.shape[2:]))
-        factors = in_lanes(dropout.mask(seeds, self.site, shape, self.rate, inputs), len(inputs))
-        return inputs * factors, lambda errors, _: errors * factors
-
-
-@dataclass(frozen=True)
-class PerExample:
-    """Any function that treats each example alone and has nothing to train, through autograd."""
-
-    function: Callable[..., Tensor]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-
-    def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
-        batch = inputs.flatten(0, 1).detach()
-        if batch.ndim == 4:
-            batch = batch.contiguous(memory_format=torch.channels_last)
-        with torch.enable_grad():
-            batch.requires_grad_(batch.is_floating_point())
-            output = self.function(batch, *self.args, **self.kwargs)
-
-        def backward(errors: Tensor, _: bool) -> Tensor:
-            (before,) = torch.autograd.grad(output, batch, errors.flatten(0, 1))
-            return before.reshape(inputs.shape)
-
-        return output.detach().unflatten(0, inputs.shape[:2]), backward
+    return output.detach(), back

@@ -89,7 +89,7 @@ class Copies:
         return total
 
     def squares(self) -> Tensor:
-        return Dense(self._change.flatten(1)).norms().square()
+        return Dense(self._change.reshape(len(self.value), -1)).norms().square()
 
     @functools.cached_property
     def _change(self) -> Tensor:

@@ -162,7 +162,54 @@ def odd_convolutions():
     )
 
 
+def norms():
+    return nn.Sequential(
+        *(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.LeakyReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(nn.Conv2d(4, 6, 2), nn.GroupNorm(6, 6, affine=False), nn.LeakyReLU(-0.5)),
+        *(nn.MaxPool2d(2, ceil_mode=True), nn.Flatten(), nn.LayerNorm(24, bias=False)),
+        *(nn.Linear(24, 8), nn.LayerNorm(8), nn.Linear(8, 4)),
+    )
+
+
+def batch_norms(tracked=True):
+    return nn.Sequential(
+        *(nn.BatchNorm2d(2), nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4, momentum=0.3), nn.ReLU()),
+        *(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 8), nn.BatchNorm1d(8, 0.1, affine=False)),
+        *(nn.Tanh(), nn.BatchNorm1d(8, 0.1, track_running_stats=tracked), nn.Linear(8, 4)),
+    )
+
+
+class FixedStatistics(nn.BatchNorm1d):
+    """As in fine-tuning: it never learns its statistics."""
+
+    def train(self, mode=True):
+        return super().train(False)
+
+
+class Signals(nn.Module):
+    """Takes its channels last, as a time series usually has them."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            *(nn.Conv1d(3, 6, 4, stride=2, padding=2), nn.ReLU(), nn.MaxPool1d(2)),
+            *(nn.Conv1d(6, 8, 3, padding="same", dilation=2, groups=2), FixedStatistics(8)),
+            *(nn.GroupNorm(2, 8), nn.AvgPool1d(2, 1)),
+        )
+        self.out = nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.out(self.body(x.transpose(1, 2)).permute(0, 2, 1).mean(dim=1))
+
+
 CHAINS = {
+    "norms": (norms, (2, 9, 9)),
+    "batch norms": (batch_norms, (2, 8, 8)),
+    "untracked batch norm": (
+        frozen(lambda: batch_norms(False), "0.weight", "0.bias", "2.bias"),
+        (2, 8, 8),
+    ),
+    "signals": (Signals, (20, 3)),
     "logistic": (lambda: models.build("logistic", (2, 3), 4), (2, 3)),
     "mlp": (mlp, (300,)),
     "lenet": (lenet, (1, 16, 16)),

@@ -73,7 +73,7 @@ def test_large_and_small_clients_in_one_group():
 
 
 @pytest.mark.parametrize("sizes", [(23,), (40, 24, 15)])
-@pytest.mark.parametrize("name", ["lenet", "odd convolutions", "frozen middle", "functional"])
+@pytest.mark.parametrize("name", CHAINS)
 def test_few_clients_whose_batches_are_cut_into_lanes(name, sizes):
     rig = Rig(*CHAINS[name], {"train.batch-size": 12}, sizes=sizes)
     rig.check(batched(rig, Chain))
@@ -87,7 +87,7 @@ def test_a_chain_that_ends_in_images():
 
 
 @engines
-@pytest.mark.parametrize("name", ["mlp", "lenet"])
+@pytest.mark.parametrize("name", ["mlp", "lenet", "signals"])
 @pytest.mark.parametrize("optimiser", OPTIMISERS)
 def test_optimisers(kind, name, optimiser):
     rig = Rig(*CHAINS[name], OPTIMISERS[optimiser])
@@ -127,7 +127,7 @@ def test_a_data_set_that_is_not_tensors(kind):
 
 @engines
 def test_a_trainer_keeps_nothing_from_one_call_to_the_next(kind):
-    build, shape = CHAINS["lenet"] if kind is Chain else OTHERS["batch norm"]
+    build, shape = CHAINS["batch norms"]
     rig = Rig(build, shape, {"train.momentum": 0.5})
     trainer = batched(rig, kind)
     first = rig.run(trainer, rig.jobs[:3])
@@ -165,7 +165,7 @@ def test_keyed_dropout_drops_its_share_independently():
 
 
 @engines
-@pytest.mark.parametrize("name", ["mlp", "lenet"])
+@pytest.mark.parametrize("name", ["mlp", "lenet", "norms", "batch norms", "signals"])
 def test_one_clients_nan_reaches_no_other(kind, name):
     rig = Rig(*CHAINS[name], dtype=torch.float32)
     trainer = batched(rig, kind)

@@ -56,6 +56,9 @@ LATE_TRAPS = {
 TRAPS = {
     "centres its batch": lambda: Wrapped(lambda x: x - x.mean(0)),
     "softmax over the batch": lambda: Wrapped(lambda x: x.softmax(0)),
+    "swaps examples": lambda: Wrapped(lambda x: x[:, None].transpose(0, 1).flip(1)[0]),
+    "averages every step": lambda: Wrapped(nn.BatchNorm1d(6, momentum=None)),
+    "shares a norm": lambda: Wrapped(nn.Sequential(*[nn.BatchNorm1d(6, affine=False)] * 2)),
     "scales by the batch size": lambda: Wrapped(lambda x: x / len(x)),
     "branches on its data": lambda: Wrapped(lambda x: x if x.sum() > 0 else -x),
     "own backward": lambda: Wrapped(Reversed.apply),
@@ -81,9 +84,9 @@ def test_what_a_trial_step_would_miss_is_not_batched(reason):
     assert reason in line
 
 
-@pytest.mark.parametrize("name", ["batch norm", "group norm"])
+@pytest.mark.parametrize("name", ["batch norm", "group norm", "batch norms"])
 def test_choosing_leaves_the_model_as_it_was(name):
-    rig = Rig(*OTHERS[name], {"train.trainer": "cohort"})
+    rig = Rig(*(OTHERS | CHAINS)[name], {"train.trainer": "cohort"})
     assert isinstance(rig.choose()[0], CohortTrainer)
     torch.testing.assert_close(rig.layout.tensors(rig.model), rig.weights, rtol=0, atol=0)
 
@@ -122,7 +125,7 @@ def test_kernels_go_channels_last_only_if_the_model_can_follow(views):
             self.out = nn.Linear(36, 4)
 
         def forward(self, x):
-            x = self.body(x)
+            x = self.body(x).square()
             return self.out(x.view(len(x), -1) if views else x.flatten(1))
 
     rig = Rig(Normed, (2, 5, 5))
@@ -146,7 +149,7 @@ def test_a_loss_that_reads_parameters_is_not_batched():
 def test_evaluation_in_lanes_gives_the_modules_outputs(name):
     rig = Rig(*CHAINS[name], dtype=torch.float32)
     lanes = for_evaluation(rig.model, rig.jobs[0])
-    assert lanes is not rig.model
+    assert (lanes is rig.model) == ("untracked" in name)  # That one mixes a batch here too.
     rig.layout.load(rig.model, {key: 1.5 * tensor for key, tensor in rig.weights.items()})
     for size in (1, 16, 21):
         inputs = torch.randn(size, *CHAINS[name][1])
