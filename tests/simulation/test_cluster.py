@@ -64,6 +64,12 @@ def test_a_node_killed_in_mid_round_changes_nothing(run, tmp_path, monkeypatch):
     assert [r.left_out for r in found.history] == [r.left_out for r in expected.history]
 
 
+def test_a_private_ray_gives_its_workers_a_runtime_environment():
+    with ray_session({"num_cpus": 1, "runtime_env": {"env_vars": {"GREETING": "hello"}}}):
+        greeting = ray.remote(lambda: os.environ["GREETING"])
+        assert ray.get(greeting.remote(), timeout=60) == "hello"
+
+
 @pytest.fixture(scope="class")
 def local_ray():
     with ray_session({"num_cpus": 2}):
