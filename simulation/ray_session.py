@@ -109,6 +109,8 @@ def _init(arguments: Mapping[str, Any], lean: bool) -> None:
     ending = signal.getsignal(signal.SIGTERM)
     try:
         with contextlib.ExitStack() as stack:
+            if arguments["address"] == "local":
+                stack.enter_context(_ctrl_c_held())
             if lean and arguments["address"] == "local":
                 stack.enter_context(_environment(ray_lean.ENVIRONMENT))
                 stack.enter_context(ray_lean.trimmed())
@@ -120,6 +122,21 @@ def _init(arguments: Mapping[str, Any], lean: bool) -> None:
     finally:
         if callable(ending) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, ending)  # Ray puts its own in place of the caller's.
+
+
+@contextlib.contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """Keep a first Ctrl-C for the block's end: a half-started Ray crashes when it is shut down."""
+    usual = signal.getsignal(signal.SIGINT)
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, usual))
+    try:
+        yield
+    finally:
+        if signal.signal(signal.SIGINT, usual) is usual:
+            signal.raise_signal(signal.SIGINT)
 
 
 @contextlib.contextmanager

@@ -114,12 +114,13 @@ def test_a_mistake_found_while_ray_starts_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("processes", [2, 5, 7])
+@pytest.mark.parametrize("processes", [2, 8])
 def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path, processes):
-    command = Command(tmp_path)
-    while len(command.processes()) < processes:
+    command = Command(tmp_path, "--backend-config", '{"init_args": {"num_cpus": 2}}')
+    while len(command.processes()) < processes:  # The eighth is the second worker.
         assert command.process.poll() is None
-    command.process.send_signal(signal.SIGINT)
+    time.sleep(0.1)
+    os.killpg(command.process.pid, signal.SIGINT)
     assert command.finish() == (130, "")
     assert not command.leftovers()
 
