@@ -18,9 +18,11 @@ from fl_app.tasks.examples import subset
 from fl_app.tasks.partition import Draws, Split, mirrored, partition
 from fl_app.tasks.task import Client, ClientData, Task
 from strategies import randomness
+from strategies.threads import in_parallel
 
 Images = tuple[NDArray[np.uint8], NDArray[np.uint8]]
 """Pixels, `[examples, side, side]`, and labels."""
+_IMAGES_AT_ONCE = 2048
 
 
 class ImageTask(Task):
@@ -66,8 +68,14 @@ class ImageTask(Task):
         return self._tensors(*self._read(test=True))
 
     def _tensors(self, pixels: NDArray[np.uint8], labels: NDArray[np.uint8]) -> TensorDataset:
-        scaled = np.subtract(pixels[:, None], self.centre, dtype=np.float32)
-        scaled /= self.spread
+        scaled = np.empty((len(pixels), 1, self.side, self.side), np.float32)
+
+        def scale(start: int) -> None:
+            rows = slice(start, start + _IMAGES_AT_ONCE)
+            np.subtract(pixels[rows], self.centre, out=scaled[rows, 0], dtype=np.float32)
+            scaled[rows] /= self.spread
+
+        in_parallel(scale, range(0, len(pixels), _IMAGES_AT_ONCE))
         return TensorDataset(torch.from_numpy(scaled), torch.from_numpy(labels.astype(np.int64)))
 
     def _split(self, clients: int) -> tuple[Split | Draws, Split | None]:
