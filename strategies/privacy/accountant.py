@@ -85,6 +85,8 @@ class Accountant:
         self.mechanism, self.delta = mechanism, delta
         self._divergences = self._step = self._composed = None
         self._steps = 0
+        self._strides: dict[int, pld.PrivacyLossDistribution] = {}
+        """The distributions of one step and of the first number asked for, which is a round's."""
         if mechanism.rate == 1 or mechanism.multiplier == 0:
             return
         renyi = dp_accounting.rdp.RdpAccountant(_RDP_ORDERS)
@@ -108,7 +110,7 @@ class Accountant:
                 )
 
     def epsilon(self, steps: int) -> float:
-        """ε after so many steps. Asking for one step more each time is cheap."""
+        """ε after so many steps. Asking for one step or one round more each time is cheap."""
         if steps == 0:
             return 0.0
         if self.mechanism.multiplier == 0:
@@ -116,10 +118,11 @@ class Accountant:
         bound = self._closed_form_or_renyi(steps)
         if self._step is None:
             return bound
-        if self._composed is not None and steps == self._steps + 1:
-            self._composed = self._composed.compose(self._step)
+        if self._composed is not None and steps - self._steps in self._strides:
+            self._composed = self._composed.compose(self._strides[steps - self._steps])
         elif steps != self._steps:
             self._composed = _repeated(self._step, steps)
+            self._strides = self._strides or {1: self._step, steps: self._composed}
         self._steps = steps
         assert self._composed is not None
         with np.errstate(over="ignore"):  # Past ε = 709 it gives infinity, and the bound stands.

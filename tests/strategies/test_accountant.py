@@ -63,6 +63,13 @@ def test_epsilon_rises_step_by_step_to_the_same_total():
     assert 5.91265 <= spent[100] <= 5.9127 * 1.01
 
 
+def test_epsilon_rises_round_by_round_to_the_same_total():
+    accountant = Accountant(Mechanism(1.0, 0.01), 1000, 1e-5)
+    spent = [accountant.epsilon(steps) for steps in range(0, 1001, 50)]
+    assert spent == sorted(set(spent))
+    assert 1.8282 <= spent[-1] <= 1.8282 * 1.01
+
+
 def test_no_noise_is_no_privacy():
     assert epsilon(Mechanism(0, 0.1), 1, 1e-5) == math.inf
 
