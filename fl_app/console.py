@@ -1,5 +1,6 @@
 """What a run shows in the terminal."""
 
+import decimal
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -50,7 +51,7 @@ def progress(config: RunConfig, first_round: int = 1) -> Iterator[Callable[[Roun
     def on_round(record: RoundRecord) -> None:
         nonlocal scores
         scores = _scores(record) if record.evaluated_on else scores
-        spent = "" if record.epsilon is None else f"ε {record.epsilon:.3g}"
+        spent = "" if record.epsilon is None else f"ε {_rounded_up(record.epsilon):g}"
         text = "  ".join(filter(None, [scores, spent]))
         bar.update(row, completed=record.round, description=printable(text))
         if bar.disable and record.round % max(1, total // _PLAIN_LINES) == 0:
@@ -91,6 +92,11 @@ def require_learning(summary: Summary) -> None:
     if not summary.learned:
         cause = summary.last_skip or "the privacy budget does not cover one round"
         raise UserError(f"nothing was learned: {printable(cause)}")
+
+
+def _rounded_up(epsilon: float) -> float:
+    """To three digits, which must not flatter."""
+    return float(decimal.Context(3, decimal.ROUND_CEILING).create_decimal(repr(epsilon)))
 
 
 def _scores(scores: Measured) -> str:

@@ -121,6 +121,14 @@ def test_noise_owes_nothing_to_the_seed_unless_the_run_is_marked(run, scalar, mo
     assert marked[0].summary.notes[0].startswith("NOT PRIVATE")
 
 
+@pytest.mark.parametrize(("spent", "shown"), [(1.2301, "1.24"), (0.1, "0.1"), (math.inf, "inf")])
+def test_the_progress_line_never_rounds_epsilon_down(run, scalar, capsys, spent, shown):
+    result = run(scalar("Sites", [1], [2]), "num-server-rounds=1")
+    with console.progress(result.task.config) as on_round:
+        on_round(result.history[0].model_copy(update={"epsilon": spent}))
+    assert capsys.readouterr().out.split()[-2:] == ["ε", shown]
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_outputs_differ_between_data_sets_only_through_the_model(run, scalar, mode, caplog, capsys):
     def told(*clients):
