@@ -149,7 +149,10 @@ def test_a_loss_that_reads_parameters_is_not_batched():
 def test_evaluation_in_lanes_gives_the_modules_outputs(name):
     rig = Rig(*CHAINS[name], dtype=torch.float32)
     lanes = for_evaluation(rig.model, rig.jobs[0])
-    assert (lanes is rig.model) == ("untracked" in name)  # That one mixes a batch here too.
+    if "untracked" in name:  # It mixes a batch in evaluation too.
+        assert lanes is rig.model
+        return
+    assert lanes is not rig.model
     rig.layout.load(rig.model, {key: 1.5 * tensor for key, tensor in rig.weights.items()})
     for size in (1, 16, 21):
         inputs = torch.randn(size, *CHAINS[name][1])
