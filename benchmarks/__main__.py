@@ -13,6 +13,7 @@ SCRIPTS = (
     "aggregation",
     "record",
     "tables",
+    "commands",
     "foreign",
     "deployment",
 )

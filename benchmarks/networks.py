@@ -28,6 +28,46 @@ class Convolutional(nn.Module):
         return self.out(F.relu(self.hidden(torch.flatten(x, 1))))
 
 
+def batch_norm_perceptron():
+    return nn.Sequential(
+        *(nn.Flatten(), nn.Linear(784, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Dropout(0.2)),
+        *(nn.Linear(128, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10)),
+    )
+
+
+def two_convolutions(first, second, norm, *head):
+    return nn.Sequential(
+        *(nn.Conv2d(1, first, 5), norm(first), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(first, second, 5), norm(second), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), *head),
+    )
+
+
+def batch_norm_cnn():
+    return two_convolutions(16, 32, nn.BatchNorm2d, nn.Linear(512, 10))
+
+
+def group_norm_cnn():
+    return two_convolutions(16, 32, four_groups, nn.Linear(512, 10))
+
+
+def wide_cnn():
+    head = nn.Linear(1024, 512), nn.ReLU(), nn.Linear(512, 10)
+    return two_convolutions(32, 64, nn.Identity, *head)
+
+
+def signal_cnn():
+    """Takes an image's rows as the channels of a signal."""
+    return nn.Sequential(
+        *(nn.Flatten(1, 2), nn.Conv1d(28, 32, 5), nn.ReLU(), nn.MaxPool1d(2), nn.Conv1d(32, 32, 3)),
+        *(nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(32, 10)),
+    )
+
+
+def four_groups(channels):
+    return nn.GroupNorm(4, channels)
+
+
 class Block(nn.Module):
     def __init__(self, before, after, norm):
         super().__init__()
@@ -51,7 +91,7 @@ def resnet(norm):
 
 
 def group_norm_resnet():
-    return resnet(lambda channels: nn.GroupNorm(4, channels))
+    return resnet(four_groups)
 
 
 def batch_norm_resnet():

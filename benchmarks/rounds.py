@@ -9,6 +9,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import arithmetic
 import simulators
 from workloads import WORKLOADS
 
@@ -17,6 +18,7 @@ FLOWER_ROUNDS = 3
 
 
 def measure(name, exported, repeats):
+    """Print a workload's row against pfl, and return its row against Flower, if it has one."""
     workload, ours, pfl, flower = WORKLOADS[name], [], [], []
     workload.export(exported)
     # A process a core, or one process with a thread a core. The better one is then repeated.
@@ -27,13 +29,26 @@ def measure(name, exported, repeats):
         settings = [min(pfl)[1]]
         if name in ON_FLOWER:
             flower.append(simulators.flower(exported, FLOWER_ROUNDS))
-    seconds, (best, processes) = min(timing.round for timing in ours), min(pfl)
-    cells = [name, f"{seconds:.3f}", f"{best:.3f} ({processes})", f"{best / seconds:.2f}×"]
+    seconds, best = min(timing.round for timing in ours), min(pfl)[0]
+    floor = arithmetic.floor(exported)
+    print(
+        f"| {name} | {workload.clients:,}, {workload.cohort}, {workload.batch} | {seconds:.3f} "
+        f"| {best:.3f} ({min(pfl)[1]}) | {best / seconds:.2f} | {workload.target} "
+        f"| {floor:.3f} | {seconds / floor:.1f} |",
+        flush=True,
+    )
     if not flower:
-        return [*cells, "", "", ""]
+        return None
     stock = min(timing.round for timing in flower)
-    launches = [min(timing.first for timing in timings) for timings in (ours, flower)]
-    return [*cells, f"{stock:.2f}", f"{stock / seconds:.1f}×", "{:.1f} / {:.1f}".format(*launches)]
+    mine, theirs = (min(timing.first for timing in timings) for timings in (ours, flower))
+    return (
+        f"| {name} | {stock:.2f} | {stock / seconds:.1f} | {mine:.1f} | {theirs:.1f} "
+        f"| {mine / theirs:.2f} |"
+    )
+
+
+def heading(*columns):
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
 
 
 def main():
@@ -44,14 +59,20 @@ def main():
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
     simulators.install_pfl()
-    print(
-        "| Workload | fl-app | pfl (processes) | Ratio | Flower | Ratio | Launch: ours / Flower |"
+    print(f"One core: {arithmetic.core_flops() / 1e9:.0f} GFLOP/s")
+    heading(
+        *("Workload", "Clients, a round, batch", "fl-app, s", "pfl, s (processes)", "Ratio"),
+        *("Target", "Floor, s", "Ours over the floor"),
     )
-    print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
-        for name in options.workloads or WORKLOADS:
-            cells = measure(name, Path(folder, f"{name}.pt"), options.repeats)
-            print("|", " | ".join(cells), "|", flush=True)
+        names = options.workloads or WORKLOADS
+        rows = [measure(name, Path(folder, f"{name}.pt"), options.repeats) for name in names]
+    if any(rows):
+        heading(
+            *("Workload", "Flower, s a round", "Ratio"),
+            *("Launch to the end of round 1: fl-app, s", "Flower, s", "Share"),
+        )
+        print(*filter(None, rows), sep="\n")
 
 
 if __name__ == "__main__":

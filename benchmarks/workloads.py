@@ -15,6 +15,8 @@ class Workload:
     batch: int
     rounds: int
     """Timed rounds: a few seconds' worth for pfl."""
+    target: int = 2
+    """How many times as fast as pfl we mean to be."""
     partition: str = "iid"
     examples: int | None = None
     """A client's mean number of examples, unless the clients share out the whole data set."""
@@ -54,16 +56,21 @@ class Workload:
 
 
 WORKLOADS = {
-    "device-mlp": Workload("mlp", 1000, 100, 10, rounds=30),
-    "device-cnn": Workload("cnn", 1000, 100, 10, rounds=15),
+    "device-mlp": Workload("mlp", 1000, 100, 10, rounds=30, target=3),
+    "device-cnn": Workload("cnn", 1000, 100, 10, rounds=15, target=3),
     "silo-cnn": Workload("cnn", 10, 10, 64, rounds=4),
     "own-mlp": Workload("Perceptron", 500, 50, 20, rounds=30),
     "own-cnn": Workload("Convolutional", 500, 50, 20, rounds=5),
+    "own-mlp-batchnorm": Workload("batch_norm_perceptron", 1000, 100, 16, rounds=20),
+    "own-cnn-batchnorm": Workload("batch_norm_cnn", 1000, 40, 16, rounds=12),
+    "own-cnn-groupnorm": Workload("group_norm_cnn", 1000, 40, 16, rounds=12),
+    "own-cnn-wide": Workload("wide_cnn", 1000, 20, 16, rounds=10),
+    "own-cnn-1d": Workload("signal_cnn", 1000, 100, 16, rounds=15),
     # Every client trains in every round, so that each simulator has the same work.
     "unequal-mlp": Workload("mlp", 100, 100, 10, rounds=30, partition="quantity", examples=60),
     "unequal-cnn": Workload("cnn", 100, 100, 10, rounds=15, partition="quantity", examples=60),
-    "resnet-groupnorm": Workload("group_norm_resnet", 1000, 20, 20, rounds=6),
-    "resnet-batchnorm": Workload("batch_norm_resnet", 1000, 20, 20, rounds=6),
-    "lstm": Workload("Recurrent", 1000, 50, 20, rounds=10),
-    "transformer": Workload("Transformer", 1000, 20, 20, rounds=8),
+    "resnet-groupnorm": Workload("group_norm_resnet", 1000, 20, 20, rounds=6, target=1),
+    "resnet-batchnorm": Workload("batch_norm_resnet", 1000, 20, 20, rounds=6, target=1),
+    "lstm": Workload("Recurrent", 1000, 50, 20, rounds=10, target=1),
+    "transformer": Workload("Transformer", 1000, 20, 20, rounds=8, target=1),
 }
