@@ -35,6 +35,8 @@ class Convolution:
         weight = group.copies(self.weight, _channels_last)
         lanes = self._lanes(inputs, group.clients, weight.origin)
         kernels = _as_images(group.by_lane(weight.value, lanes)).flatten(0, 1)
+        if len(kernels) == 1:  # Its first stride is arbitrary, and torch's plain kernel minds.
+            kernels = torch.empty_like(kernels, memory_format=torch.channels_last).copy_(kernels)
         images = side_by_side(_as_images(in_lanes(inputs, lanes)))
         geometry, groups = (self.stride, self.padding, self.dilation), self.groups * lanes
         output = F.conv2d(images, kernels, None, *geometry, groups)

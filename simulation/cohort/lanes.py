@@ -1,7 +1,7 @@
 """The layouts of a group's activations.
 
 They are `[lanes, examples, ...]`, with whichever strides the layer before found fastest. A lane is
-a client's batch or, from a convolution to the next reshape, one of its equal parts.
+a client's batch or, from a convolution to the next reshape or dense layer, one of its equal parts.
 """
 
 import torch

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from simulation.cohort.descent import Descent
+from simulation.cohort.lanes import in_lanes
 from simulation.cohort.lineup import Lineup
 from simulation.cohort.parameters import Copies, Factors, Mixed, cheapest
 from strategies.layout import Weights
@@ -96,14 +97,14 @@ class Linear:
     weight: str
 
     def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
-        weight = group.matrix(self.weight)
+        weight, rows = group.matrix(self.weight), in_lanes(inputs, group.clients)
 
         def backward(errors: Tensor, onward: bool) -> Tensor:
-            before = weight.back(errors) if onward else errors
-            weight.learn(errors, inputs)
+            before = in_lanes(weight.back(errors), len(inputs)) if onward else errors
+            weight.learn(errors, rows)
             return before
 
-        return weight.times(inputs), backward
+        return weight.times(rows), backward
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class GroupNorm:
     eps: float
 
     def __call__(self, inputs: Tensor, group: Group) -> tuple[Tensor, Backward]:
-        function = partial(F.group_norm, num_groups=self.groups * len(inputs), eps=self.eps)
+        function = partial(torch.group_norm, num_groups=self.groups * len(inputs), eps=self.eps)
         return _normalised(inputs, group, self.affine, [(slice(None), inputs.shape[1], function)])
 
 

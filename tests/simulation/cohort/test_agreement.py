@@ -79,6 +79,26 @@ def test_few_clients_whose_batches_are_cut_into_lanes(name, sizes):
     rig.check(batched(rig, Chain))
 
 
+@pytest.mark.parametrize("filters", [4, 64])
+def test_lanes_join_again_for_a_dense_layer_after_a_global_mean(filters):
+    class Averaged(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution, self.out = nn.Conv2d(1, filters, 3), nn.Linear(filters, 4)
+
+        def forward(self, x):
+            return self.out(self.convolution(x).relu().mean((2, 3)))
+
+    rig = Rig(Averaged, (1, 12, 12), {"train.batch-size": 10}, sizes=(20, 48, 10, 10, 10))
+    rig.check(batched(rig, Chain))
+
+
+def test_a_lone_filter_of_a_lone_client():
+    layers = nn.Conv2d(2, 1, 3), nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(16, 4)
+    rig = Rig(lambda: nn.Sequential(*layers), (2, 6, 6), sizes=(16, 6))
+    rig.check(batched(rig, Chain))
+
+
 def test_a_chain_that_ends_in_images():
     inputs = examples((2, 6, 6)).tensors[0]
     data = TensorDataset(inputs, inputs.argmax(1))
