@@ -1,4 +1,4 @@
-"""The reference trainer: one client after another, with torch's own optimisers."""
+"""The reference trainer: one client after another, through the module itself and autograd."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
